@@ -1,0 +1,37 @@
+"""What a job kind asks of a client."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """A target that runs the file at `path` unchanged as `__main__`, with `argv` as its arguments."""
+
+    path: str
+    argv: Sequence[str] = ()
+
+
+Target = Callable[..., Any] | str | Script
+"""A callable, a dotted name, `package.module:function`, `file.py:function` or a script."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    kind: str
+    """The module of `opscope.worker.jobs` that runs it."""
+    target: Target | None
+    """None for a kind that runs no code of the user's."""
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    on_event: Callable[[Any], None] | None = None
+    """Given each value that the job emits, in order, and all of them before the future is done.
+
+    If it raises, the request is cancelled and its future fails with that exception.
+    """
+    on_retry: Callable[[], None] | None = None
+    """Called before the events of a rerun, so that those of the lost run can be dropped."""

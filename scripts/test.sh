@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Usage: scripts/test.sh [mindspore | cluster] [PYTEST_ARGS]
+#   (default)   the main suite
+#   mindspore   MindSpore's tests and the core's, under NumPy 1.26, in an environment of their own
+#   cluster     network namespaces, Slurm and the slow faults; needs root
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+cd "$ROOT"
+
+case "${1:-}" in
+    mindspore)
+        shift
+        use_environment .venv-mindspore "$TORCH" ".[mindspore,test]"
+        exec python -m pytest -m "mindspore or numpy1" "$@"
+        ;;
+    cluster)
+        shift
+        use_environment .venv "$TORCH" ".[dev]"
+        exec python -m pytest -m cluster "$@"
+        ;;
+    *)
+        use_environment .venv "$TORCH" ".[dev]"
+        exec python -m pytest --numprocesses 2 --dist loadfile "$@"
+        ;;
+esac

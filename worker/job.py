@@ -1,0 +1,39 @@
+"""What a job kind is given. A kind is a module of `opscope.worker.jobs` with `run(job) -> result`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """The user's function and its arguments, already on the worker's device."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One request, as the worker runs it."""
+
+    device: str
+    """The device's name in the pool, such as `cuda:2`."""
+    local_device: str
+    """Its name in this process: `cpu`, or `cuda:0` whichever card it is."""
+    settings: Mapping[str, Any]
+    """The kind's own settings, as the client's `Request` gave them."""
+    load: Callable[[], Call]
+    """Imports the user's code, which may run some of it, and places the arguments."""
+    emit: Callable[[Any], None]
+    """Sends a value to the request's `on_event`, ahead of the result.
+
+    The value is copied or sent before this returns. Any thread may call it, and it blocks while the
+    client is behind.
+    """
