@@ -1,0 +1,86 @@
+"""The ways in which a request can fail. Each message says what happened, to what, and what to do next."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from opscope.client.report.report import Report
+    from opscope.hooks.trace import Trace
+
+_USER_AT_FAULT = 2
+_CLUSTER_AT_FAULT = 3
+
+
+class OpscopeError(Exception):
+    """The base of every error that a request can end with."""
+
+    exit_status: ClassVar[int] = _CLUSTER_AT_FAULT
+    """What the `opscope` command exits with: 2 if the user's input or code is at fault, else 3."""
+    trace: Trace | None = None
+    """From `capture`: the records that had arrived."""
+    report: Report | None = None
+    """From `audit`: the findings that had arrived."""
+
+
+class RemoteError(OpscopeError):
+    """The request raised on the worker, which carries on.
+
+    `type` is the name of the exception's class, `message` its text and `traceback` the worker's traceback.
+    """
+
+    exit_status = _USER_AT_FAULT
+
+    def __init__(self, type: str, message: str, traceback: str = "") -> None:
+        super().__init__(type, message, traceback)
+        self.type = type
+        self.message = message
+        self.traceback = traceback
+
+    def __str__(self) -> str:
+        summary = f"{self.type}: {self.message}" if self.message else self.type
+        return f"{summary}\n\nOn the worker:\n{self.traceback.rstrip()}" if self.traceback else summary
+
+
+class WorkerCrashed(OpscopeError):
+    """The worker died, or its host was lost, while it ran the request.
+
+    `signal` is the name of the signal that killed it, `exit_code` its status if it exited instead, and
+    `traceback` its last Python stack, where there is one.
+    """
+
+    def __init__(
+        self, message: str, signal: str | None = None, exit_code: int | None = None, traceback: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.signal = signal
+        self.exit_code = exit_code
+        self.traceback = traceback
+
+    def __str__(self) -> str:
+        return f"{self.message}\n\n{self.traceback.rstrip()}" if self.traceback else self.message
+
+
+class DeadlineExceeded(OpscopeError):
+    """The request ran past its `timeout`, or its client stopped reading, and it was stopped."""
+
+
+class NoSuchDevice(OpscopeError):
+    """No registered device matches the selector. The message lists the devices that there are."""
+
+    exit_status = _USER_AT_FAULT
+
+
+class Overloaded(OpscopeError):
+    """The broker's queue is full. The request never ran, and may be sent again later."""
+
+
+class BrokerLost(OpscopeError):
+    """The broker cannot be reached, or went away before the request ended."""
+
+
+class Refused(OpscopeError):
+    """Trying again cannot help: a size is past a limit, a key is not admitted or an option is not offered."""
+
+    exit_status = _USER_AT_FAULT
