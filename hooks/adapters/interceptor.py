@@ -1,0 +1,120 @@
+"""What the recorder needs from a framework: to be told of its calls, and to read its tensors.
+
+Numbering, module paths, source lines, steps, filters, summaries and sinks are the recorder's business.
+An interceptor routes each op to `Recorder.call`, each module call to `Recorder.call_module` and each
+optimizer step to `Recorder.step`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from opscope.hooks.adapters import Part
+from opscope.hooks.arguments import Constant
+from opscope.hooks.record import Entry, Stored, Summary
+
+if TYPE_CHECKING:
+    from opscope.hooks.backward import Backward
+    from opscope.hooks.recorder import Recorder
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """What is the same for every call of a function. Make it once, and keep it."""
+
+    name: str
+    function: str
+    """The qualified name by which another process finds the function."""
+    framework: str | None
+    """None for a callable that takes after its tensors."""
+    kind: str = "builtin"
+    """As `Record.kind`. A `builtin` call that makes and changes no tensor leaves no record."""
+    writes: Callable[[tuple[Any, ...], dict[str, Any]], Iterable[Any]] | None = None
+    """Given a call's args and kwargs, the tensors that it changes. A `custom` op's are found by looking."""
+    reference: Callable[..., Any] | None = None
+
+
+class Interceptor(Part, ABC):
+    module = "interceptor"
+
+    framework: str
+    tensor_types: tuple[type, ...]
+    folders: tuple[str, ...]
+    """Where the framework's source is. A record's `file` is the innermost frame outside these."""
+
+    @abstractmethod
+    def describe(self, tensor: Any) -> Entry:
+        """A new entry with the tensor's shape, strides, dtype, device and `requires_grad`."""
+
+    @abstractmethod
+    def host_array(self, tensor: Any) -> NDArray[Any] | None:
+        """The tensor's elements, aliased if that is cheaper. None if it has none that can be read."""
+
+    def attach(self, recorder: Recorder) -> AbstractContextManager[object]:
+        """Entered for the whole capture, so it must cost nothing per op: the place to watch optimizers."""
+        return nullcontext()
+
+    def intercept(self, recorder: Recorder) -> AbstractContextManager[object]:
+        """Entered while records are wanted, and left while paused and in steps that are filtered out."""
+        return nullcontext()
+
+    def unseen(self) -> AbstractContextManager[object]:
+        """Inside it, this thread's ops bypass the interception. Only a speed-up: `Recorder.call` ignores them."""
+        return nullcontext()
+
+    def works_for(self, recorder: Recorder) -> bool:
+        """Whether this thread is one of the framework's own, running a backward pass of `recorder`'s thread."""
+        return False
+
+    def constant(self, value: Any) -> Constant | None:
+        """`value` as a constant, if it is one of the framework's dtypes, devices or the like."""
+        return None
+
+    def precision(self, inputs: list[Any]) -> Mapping[str, Any]:
+        """The settings that lower the precision of an op on `inputs` now. See `Record.precision`."""
+        return {}
+
+    def submodules(self, module: Any) -> Iterable[tuple[str, Any]]:
+        """Each module inside `module` with its dotted path, once per path. Nothing for other objects."""
+        return ()
+
+    def before_call(self, inputs: list[Any]) -> Any:
+        """What `watch_backward` must know of the inputs as they are now. None if no gradient can flow."""
+        return None
+
+    def watch_backward(self, before: Any, outputs: list[Any], backward: Backward) -> bool:
+        """Has the call's gradients reported to `backward`, and says whether any can come.
+
+        Only the autograd graph may keep `backward` alive: its end tells the sink that no more will come.
+        """
+        return False
+
+    def is_control_flow(self, error: BaseException) -> bool:
+        """Whether the framework raises `error` through an op to stop early, so that it is no failure."""
+        return False
+
+    def version(self, tensor: Any) -> int | None:
+        """A count of the tensor's writes, used where hashing it would stall its device."""
+        return None
+
+    def summarize_on_device(self, tensor: Any) -> Callable[[], Summary] | None:
+        """Starts summarising a tensor of an accelerator without waiting. None leaves it to `host_array`."""
+        return None
+
+    def copy_from_device(self, tensor: Any) -> Stored | None:
+        """Starts copying a tensor of an accelerator without waiting. None leaves it to `host_array`."""
+        return None
+
+    def versions(self) -> dict[str, str]:
+        """The framework's version, and its driver's, for the trace's header."""
+        return {}
+
+    def rank(self) -> int | None:
+        """This process's rank, if the framework has joined a distributed job."""
+        return None

@@ -1,0 +1,187 @@
+"""A record is one op's forward or backward pass. An entry is one of its tensors, as it was at that moment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opscope.hooks.arguments import Slot, leaves
+
+FORWARD = "forward"
+BACKWARD = "backward"
+
+
+class Summary(NamedTuple):
+    """Statistics of a tensor's finite elements. With none, `min`, `max` and `mean` are NaN."""
+
+    min: float
+    max: float
+    mean: float
+    norm: float
+    nan_count: int
+    inf_count: int
+    sketch: Sequence[float]
+    """Fixed random projections of the elements in row-major order, whatever their dtype and layout.
+
+    The Euclidean distance between two sketches estimates the one between their tensors.
+    """
+
+
+class Stored(Protocol):
+    """A tensor's elements, in memory or in a file. Entries that hold the same elements share one."""
+
+    @property
+    def id(self) -> str:
+        """A hash of the dtype and the bytes."""
+
+    def read(self) -> NDArray[Any]:
+        """The elements, flat and read-only, in the order of `memory_order`."""
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The axes from the slowest to the fastest in memory."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Entry:
+    """One tensor of a record. Its statistics are None if it could not be read, as on the meta device."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+    dtype: str
+    """As NumPy and ml_dtypes name it: `float32`, `bfloat16`, `bool`."""
+    device: str
+    requires_grad: bool = False
+    producer: str | None = None
+    """The name of the record that made it. For a gradient that is a sum, of the last one to add to it."""
+    producer_ids: tuple[int, ...] = ()
+    """The `id` of that record, and of each other one that added to a gradient."""
+    _summary: Callable[[], Summary] | None = None
+    _stored: Stored | None = None
+
+    @property
+    def summary(self) -> Summary | None:
+        return self._summary() if self._summary else None
+
+    @property
+    def min(self) -> float | None:
+        return self._summary().min if self._summary else None
+
+    @property
+    def max(self) -> float | None:
+        return self._summary().max if self._summary else None
+
+    @property
+    def mean(self) -> float | None:
+        return self._summary().mean if self._summary else None
+
+    @property
+    def norm(self) -> float | None:
+        return self._summary().norm if self._summary else None
+
+    @property
+    def nan_count(self) -> int | None:
+        return self._summary().nan_count if self._summary else None
+
+    @property
+    def inf_count(self) -> int | None:
+        return self._summary().inf_count if self._summary else None
+
+    @property
+    def content_id(self) -> str | None:
+        """The same for entries whose kept elements are the same bytes, as a tensor and its transpose are."""
+        return self._stored.id if self._stored else None
+
+    @property
+    def value(self) -> NDArray[Any] | None:
+        """The tensor as a read-only NumPy array, or None if values were not kept."""
+        if self._stored is None:
+            return None
+        order = memory_order(self.strides)
+        return self._stored.read().reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+    def __repr__(self) -> str:
+        text = f"{self.dtype}{list(self.shape)}"
+        if summary := self.summary:
+            text += f" min={summary.min:.4g} max={summary.max:.4g} mean={summary.mean:.4g} norm={summary.norm:.4g}"
+            text += f" nan={summary.nan_count}" * bool(summary.nan_count)
+            text += f" inf={summary.inf_count}" * bool(summary.inf_count)
+        return f"<{text}>"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Record:
+    """One op's forward or backward pass. A backward record describes its call as the forward one does."""
+
+    id: int
+    """Unique in the trace. Names repeat from step to step."""
+    op: str
+    number: int
+    """How many calls of `op` came before this one in its step."""
+    phase: str
+    step: int = 0
+    module: str = ""
+    """The innermost module's path. Empty for the root module, and outside any."""
+    module_type: str = ""
+    file: str = ""
+    line: int = 0
+    framework: str = ""
+    function: str = ""
+    """The qualified name of what was called, such as `torch.Tensor.__rsub__` for the op `sub`."""
+    kind: str = "builtin"
+    """`builtin` (the framework's own), `custom` (a user's op), `collective` or `module`."""
+    args: tuple[Any, ...] = ()
+    """With `kwargs`, the call's template: see `opscope.hooks.arguments`."""
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    precision: Mapping[str, Any] = field(default_factory=dict)
+    """The settings in force that lower precision: `autocast` (a dtype), `tf32_matmul`, `tf32_conv`..."""
+    inputs: Sequence[Entry] = ()
+    """As they were before the call."""
+    outputs: Sequence[Entry] = ()
+    """The tensors returned. For an op that returns none, the inputs that it changed."""
+    changed: Mapping[int, Entry] = field(default_factory=dict)
+    """The inputs that the call wrote to, by position, as it left them."""
+    repeats: Mapping[int, int] = field(default_factory=dict)
+    """For an input that is the same tensor as an earlier one, its position and the earlier one's.
+
+    Where their gradients cannot be told apart, the first holds the sum and the others None.
+    """
+    grad_outputs: Sequence[Entry | None] = ()
+    grad_inputs: Sequence[Entry | None] = ()
+    """This op's own share of each input's gradient."""
+    forward_id: int | None = None
+    """In a backward record, its forward record's `id`."""
+    differentiable: bool = False
+    """In a forward record, whether a backward record may follow."""
+    recomputed: bool = False
+    """Whether the call was made during a backward pass, as activation checkpointing does."""
+    error: str | None = None
+    """The exception's type and message, if the op raised."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}.{self.number}.{self.phase}"
+
+    @property
+    def arguments(self) -> dict[int | str, Any]:
+        """The arguments other than tensors, by position or keyword."""
+        given: dict[int | str, Any] = dict(enumerate(self.args))
+        given.update(self.kwargs.items())
+        return {key: value for key, value in given.items() if not _only_tensors(value)}
+
+    def __repr__(self) -> str:
+        taken, given = (
+            (self.inputs, self.outputs) if self.phase == FORWARD else (self.grad_outputs, self.grad_inputs)
+        )
+        place = f" in {self.module}" if self.module else ""
+        return f"<Record {self.name}{place}: {list(taken)} -> {self.error or list(given)}>"
+
+
+def _only_tensors(template: Any) -> bool:
+    return {type(leaf) for leaf in leaves(template)} == {Slot}

@@ -1,0 +1,47 @@
+"""Where a recorder's records go: a trace in memory, a stream, an audit or a stopwatch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from opscope.hooks.record import Record
+
+
+class LiveCall(NamedTuple):
+    """A forward call's real objects. Keeping them past `Sink.add` would keep their memory."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Any]
+    """The tensors among the arguments, in the order of the record's entries."""
+    outputs: list[Any]
+    reference: Callable[..., Any] | None
+    """The plain version that was given to `wrap_primitive`."""
+
+
+class Sink(ABC):
+    """Its methods run on the thread of the op, and the ops that they call are not recorded."""
+
+    summaries = True
+    """Whether entries need their statistics."""
+    values = False
+    """Whether entries need their `value`: a copy, which later writes to the tensor leave alone."""
+
+    @abstractmethod
+    def add(self, record: Record, call: LiveCall | None) -> None:
+        """Takes a finished record. `call` is None for a backward record."""
+
+    def before(self, record: Record) -> None:  # noqa: B027
+        """The op is about to run. No `add` follows if it turns out to make and change no tensor."""
+
+    def after(self, record: Record) -> None:  # noqa: B027
+        """The op has just returned or raised, and its results have not been read yet."""
+
+    def release(self, forward_id: int) -> None:  # noqa: B027
+        """A `differentiable` record's graph is gone, so no further backward record can come for it."""
+
+    def note(self, text: str) -> None:  # noqa: B027
+        """Something could not be seen, or ran differently under capture. Each text comes once."""
