@@ -1,0 +1,101 @@
+"""The part of an adapter that case tables need: calling a function that is known only by its name."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from opscope.hooks.adapters import Part
+
+Takes = Literal["tensor", "tensors", "dtype", "number", "unknown", "other"]
+
+
+class NotInstalled(Exception):
+    """A library, op or dtype is missing from this process. The message says which."""
+
+
+class NoBackward(Exception):
+    """The function has no derivative. The message says why."""
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    name: str
+    takes: Takes = "unknown"
+    required: bool = True
+    passed: Literal["either", "by position", "by name", "spread"] = "either"
+    """`spread` is `*args`."""
+    aliases: tuple[str, ...] = ()
+    """Other names under which the framework's manual knows it."""
+    differentiable: bool = True
+
+
+Signature = tuple[Parameter, ...]
+
+
+class Caller(Part, ABC):
+    module = "caller"
+
+    def load(self, name: str) -> None:
+        """Loads what a dotted name needs besides its own modules, or raises `NotInstalled`."""
+
+    def signatures(self, name: str, function: Callable[..., Any]) -> Sequence[Signature]:
+        """The ways to call `function`, the likeliest first. With none, tensors go first, by position."""
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except (TypeError, ValueError):
+            return []
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return []
+        return [tuple(_parameter(parameter) for parameter in parameters)]
+
+    def constant(self, text: str, parameter: str) -> Any:
+        """The framework's object that a table spells as `text`, such as a memory format; else `text`."""
+        return text
+
+    def seed(self, seed: int) -> None:
+        """Seeds the generator that the framework's random ops draw from."""
+
+    @abstractmethod
+    def view(self, storage: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        """A view of a one-dimensional tensor. Strides and offset count elements."""
+
+    def with_backward(
+        self, forward: Callable[..., list[Any]], tensors: Sequence[Any], weigh: Callable[[Any], Any]
+    ) -> Callable[[], list[Any]]:
+        """A call that runs `forward(*tensors)` and its backward, and gives the outputs, then the gradients.
+
+        `forward` gives its output tensors, and may change `tensors` in place. `weigh(output)` gives the
+        gradient to send back through that output. Either step may raise `NoBackward`.
+        """
+        raise NoBackward("its framework has no gradients")
+
+
+_PASSED: dict[Any, Any] = {
+    inspect.Parameter.POSITIONAL_ONLY: "by position",
+    inspect.Parameter.POSITIONAL_OR_KEYWORD: "either",
+    inspect.Parameter.KEYWORD_ONLY: "by name",
+    inspect.Parameter.VAR_POSITIONAL: "spread",
+}
+
+
+def _parameter(parameter: inspect.Parameter) -> Parameter:
+    required = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
+    return Parameter(parameter.name, _takes(parameter), required, _PASSED[parameter.kind])
+
+
+def _takes(parameter: inspect.Parameter) -> Takes:
+    annotation = "" if parameter.annotation is parameter.empty else str(parameter.annotation)
+    if re.search("tensor|array", annotation, re.IGNORECASE):
+        # A union such as `Tensor | list[Tensor]` takes what the table gives it.
+        return "unknown" if re.search("list|sequence|tuple", annotation, re.IGNORECASE) else "tensor"
+    if "dtype" in f"{parameter.name} {annotation}".lower():
+        return "dtype"
+    if "float" in annotation or isinstance(parameter.default, float):
+        return "number"
+    has_telling_default = parameter.default is not parameter.empty and parameter.default is not None
+    return "other" if has_telling_default or re.search(r"\b(int|bool|str)\b", annotation) else "unknown"

@@ -1,0 +1,130 @@
+"""Calling PyTorch's functions from a case table."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from opscope.hooks.adapters.caller import Caller, NoBackward, NotInstalled, Parameter, Signature, Takes
+
+_TAKES: dict[str, Takes] = {
+    "Tensor": "tensor",
+    "List[Tensor]": "tensors",
+    "List[Optional[Tensor]]": "tensors",
+    "ScalarType": "dtype",
+    "number": "number",
+    "float": "number",
+}
+_ALIASES = {"self": ("input",), "size": ("shape", "sizes"), "repeats": ("sizes",), "dims": ("dim",)}
+_NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula was registered")
+
+
+class _Tracked(torch.autograd.Function):
+    """Puts a tensor in the graph as neither a leaf nor a view, so that an op may change it in place."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, hidden: list[torch.Tensor]) -> torch.Tensor:
+        return hidden[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[None, None]:
+        return None, None
+
+
+class TorchCaller(Caller):
+    def load(self, name: str) -> None:
+        if not name.startswith("torch.ops."):
+            return
+        library = name.split(".")[2]
+        if not _has_ops(library):
+            # A library usually registers its ops when the package of the same name is imported.
+            with contextlib.suppress(ModuleNotFoundError):
+                importlib.import_module(library)
+            if not _has_ops(library):
+                raise NotInstalled(f"the op library torch.ops.{library} is not installed")
+
+    def signatures(self, name: str, function: Callable[..., Any]) -> Sequence[Signature]:
+        written = [s for s in super().signatures(name, function) if s and s[0].passed != "spread"]
+        return [
+            tuple(dataclasses.replace(p, differentiable=_differentiable(name, p.name)) for p in signature)
+            for signature in written or _registered(name, function)
+        ]
+
+    def constant(self, text: str, parameter: str) -> Any:
+        if text.startswith("torch.") or parameter in ("memory_format", "layout"):
+            found = getattr(torch, text.removeprefix("torch."), None)
+            if isinstance(found, torch.dtype | torch.memory_format | torch.layout):
+                return found
+        return text
+
+    def seed(self, seed: int) -> None:
+        # Not `torch.manual_seed`, which formats a stack trace for each back end that has not started.
+        torch.default_generator.manual_seed(seed)
+        if torch.accelerator.is_available():
+            torch.get_device_module().manual_seed(seed)
+
+    def view(self, storage: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        return storage.as_strided(shape, strides, offset)
+
+    def with_backward(
+        self, forward: Callable[..., list[Any]], tensors: Sequence[Any], weigh: Callable[[Any], Any]
+    ) -> Callable[[], list[Any]]:
+        anchor = torch.zeros((), requires_grad=True)
+        tracked = [_Tracked.apply(anchor, [tensor]) for tensor in tensors]
+        edges = [torch.autograd.graph.get_gradient_edge(tensor) for tensor in tracked]
+
+        def call() -> list[Any]:
+            outputs = forward(*tracked)
+            ends = [output for output in outputs if output.requires_grad]
+            if not ends:
+                raise NoBackward("no output has a gradient")
+            try:
+                gradients = torch.autograd.grad(ends, edges, [weigh(end) for end in ends], allow_unused=True)
+            except RuntimeError as error:
+                if _NO_DERIVATIVE.search(str(error)):
+                    raise NoBackward(str(error).splitlines()[0]) from error
+                raise
+            return [*outputs, *(gradient for gradient in gradients if gradient is not None)]
+
+        return call
+
+
+def _has_ops(library: str) -> bool:
+    return any(op.startswith(f"{library}::") for op in torch._C._dispatch_get_all_op_names())
+
+
+def _differentiable(function: str, parameter: str) -> bool:
+    weighs_a_loss = parameter.endswith("weight") and re.search("loss|cross_entropy", function)
+    return not (parameter.startswith("running_") or weighs_a_loss)
+
+
+def _registered(name: str, function: Callable[..., Any]) -> list[Signature]:
+    """The overloads in the dispatcher, for a function that has no Python signature."""
+    if isinstance(function, torch._ops.OpOverload):
+        schemas = [function._schema]
+    else:
+        op = getattr(function, "_qualified_op_name", None) or f"aten::{getattr(function, '__name__', '')}"
+        schemas = torch._C._jit_get_schemas_for_operator(op)
+    parameter = functools.partial(_parameter, as_registered=name.startswith("torch.ops."))
+    return [tuple(parameter(argument) for argument in schema.arguments) for schema in schemas]
+
+
+def _parameter(argument: Any, as_registered: bool) -> Parameter:
+    kind = re.sub(r"^Optional\[(.*)\]$", r"\1", str(argument.real_type))
+    name, aliases = argument.name, _ALIASES.get(argument.name, ())
+    if name == "self" and not as_registered:
+        name, aliases = "input", ("self",)
+    # Python's functions default to None wherever the schema allows it.
+    optional = argument.has_default_value() or (kind != str(argument.real_type) and not as_registered)
+    passed: Any = "by name" if argument.kwarg_only else "either"
+    return Parameter(name, _TAKES.get(kind, "other"), not optional, passed, aliases)
+
+
+ADAPTER = TorchCaller()

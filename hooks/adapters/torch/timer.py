@@ -1,0 +1,130 @@
+"""Timing PyTorch code."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+
+from opscope.hooks.adapters.timer import Saved, Stopwatch, Timer
+
+_FLUSH_BYTES = 256 << 20
+"""Several times the L2 cache of any current card."""
+
+
+class _EventStopwatch:
+    def __init__(self, local_device: str) -> None:
+        self._backend = torch.get_device_module(torch.device(local_device))
+        self._start = self._backend.Event(enable_timing=True)
+        self._end = self._backend.Event(enable_timing=True)
+        self._flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=local_device)
+
+    def __call__(self, call: Callable[[], Any]) -> float:
+        # The host queues the call while the device is still flushing, which keeps launch time out.
+        self._flush.zero_()
+        self._start.record()
+        call()
+        self._end.record()
+        self._backend.synchronize()
+        return float(self._start.elapsed_time(self._end)) / 1000
+
+
+class _SavedTensor:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        self._alias = tensor.detach()  # keeps the layout, which `t_` and `resize_` change
+        self._copy = self._alias.clone()
+
+    def changed(self) -> bool:
+        # Not `_version`: fused optimizers and BatchNorm write without raising it.
+        return not self._tensor.is_set_to(self._alias) or not torch.equal(
+            _bits(self._alias), _bits(self._copy)
+        )
+
+    def restore(self) -> None:
+        self._tensor.data = self._alias
+        _without_repeats(self._alias).copy_(_without_repeats(self._copy, like=self._alias))
+
+
+class _SavedGradient:
+    """A backward pass adds to the gradient that it finds, which is other work than making the first."""
+
+    def __init__(self, leaf: torch.Tensor) -> None:
+        self._leaf = leaf
+        self._copy = None if leaf.grad is None else leaf.grad.clone()
+
+    def changed(self) -> bool:
+        return self._leaf.grad is not None or self._copy is not None
+
+    def restore(self) -> None:
+        self._leaf.grad = None if self._copy is None else self._copy.clone()
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
+    flat.view(tensor.shape).copy_(tensor)
+    return flat.view(torch.uint8)
+
+
+def _without_repeats(tensor: torch.Tensor, like: torch.Tensor | None = None) -> torch.Tensor:
+    """Drops the expanded dimensions, to which PyTorch refuses to write."""
+    strides = (tensor if like is None else like).stride()
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
+
+
+@contextmanager
+def _watch_host(report: Callable[[int], None]) -> Iterator[None]:
+    # The public profiler gives the same events, but prints to stderr and starts the device's tracer.
+    config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+    torch._C._autograd._enable_profiler_legacy(config)
+    try:
+        yield
+    finally:
+        threads: Any = torch._C._autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    events.sort(key=lambda event: event.start_us())
+    report(max(itertools.accumulate((event.cpu_memory_usage() for event in events), initial=0)))
+
+
+@contextmanager
+def _watch_device(backend: Any, report: Callable[[int], None]) -> Iterator[None]:
+    backend.reset_peak_memory_stats()
+    before = backend.memory_allocated()
+    yield
+    report(backend.max_memory_allocated() - before)
+
+
+def _backend(local_device: str) -> Any:
+    """`torch.cuda` or a vendor's like it. None for the CPU and for a device that PyTorch cannot use."""
+    backend = None if local_device == "cpu" else getattr(torch, local_device.partition(":")[0], None)
+    return backend if backend is not None and backend.is_available() else None
+
+
+class TorchTimer(Timer):
+    def stopwatch(self, local_device: str) -> Stopwatch | None:
+        return _EventStopwatch(local_device) if hasattr(_backend(local_device), "Event") else None
+
+    def watch_memory(self, local_device: str, report: Callable[[int], None]) -> AbstractContextManager[None]:
+        backend = _backend(local_device)
+        return _watch_host(report) if backend is None else _watch_device(backend, report)
+
+    def save(self, value: Any) -> Iterable[Saved]:
+        if isinstance(value, torch.nn.Module):
+            for tensor in (*value.parameters(), *value.buffers()):
+                yield from self.save(tensor)
+        elif isinstance(value, torch.Tensor) and _is_plain(value):
+            yield _SavedTensor(value)
+            if value.requires_grad and value.is_leaf:
+                yield _SavedGradient(value)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    exotic = tensor.is_quantized or tensor.is_nested or tensor.is_meta or torch.nn.parameter.is_lazy(tensor)
+    return tensor.layout == torch.strided and not exotic
+
+
+ADAPTER = TorchTimer()
