@@ -1,0 +1,50 @@
+"""One call of an op with its values: what is judged, replayed, and written into a repro."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Results:
+    """What a call gave, on the device or in a replay."""
+
+    outputs: list[Array | None] = field(default_factory=list)
+    """The forward outputs, or for a backward call one gradient per input. None where there is none."""
+    changed: dict[int, Array] = field(default_factory=dict)
+    """The inputs that a forward call changed in place, as they were afterwards, by position."""
+
+
+@dataclass(frozen=True, slots=True)
+class OpCall:
+    framework: str
+    op: str
+    function: str
+    """The qualified name of the function that was called."""
+    template: Any
+    """Its arguments as the record keeps them, with a slot for each of `inputs`."""
+    inputs: list[Array]
+    """The forward inputs as they were before the call, with their strides."""
+    requires_grad: list[bool] = field(default_factory=list)
+    """For a backward call: which of `inputs` get a gradient."""
+    grad_outputs: list[Array | None] | None = None
+    """None for a forward call."""
+    output_dtypes: list[str] = field(default_factory=list)
+    """Those of the forward outputs on the device."""
+    precision: Mapping[str, Any] = field(default_factory=dict)
+    """The record's precision settings."""
+
+    @property
+    def backward(self) -> bool:
+        return self.grad_outputs is not None
+
+    def mapped(self, change: Callable[[Array], Array]) -> OpCall:
+        """This call with `change` applied to every array that goes into it."""
+        gradients = self.grad_outputs and [None if g is None else change(g) for g in self.grad_outputs]
+        return replace(self, inputs=[change(array) for array in self.inputs], grad_outputs=gradients)
