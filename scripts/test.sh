@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Usage: scripts/test.sh [mindspore | cluster] [PYTEST_ARGS]
+# Usage: scripts/test.sh [mindspore | cluster | manual] [PYTEST_ARGS]
 #   (default)   the main suite
 #   mindspore   MindSpore's tests and the core's, under NumPy 1.26, in an environment of their own
 #   cluster     network namespaces, Slurm and the slow faults; needs root
+#   manual      the manual's snippets, the demo, and an install from a wheel
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 cd "$ROOT"
@@ -13,10 +14,9 @@ case "${1:-}" in
         use_environment .venv-mindspore "$TORCH" ".[mindspore,test]"
         exec python -m pytest -m "mindspore or numpy1" "$@"
         ;;
-    cluster)
-        shift
+    cluster | manual)
         use_environment .venv "$TORCH" ".[dev]"
-        exec python -m pytest -m cluster "$@"
+        exec python -m pytest -m "$@"
         ;;
     *)
         use_environment .venv "$TORCH" ".[dev]"
