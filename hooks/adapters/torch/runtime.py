@@ -1,0 +1,138 @@
+"""PyTorch's process-wide state."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from opscope.hooks.adapters.runtime import Runtime
+
+_C: Any = torch._C
+_Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+
+# The packages that teach PyTorch a kind of device.
+_BACK_ENDS = {"npu": "torch_npu", "mlu": "torch_mlu"}
+_SMALLEST_DENORMAL = 5e-324
+
+
+def _flags(*names: str) -> list[_Setting]:
+    """What `torch.backends` wraps, which is several times slower to read. Versions differ in their flags."""
+    return [
+        (getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}"))
+        for name in names
+        if hasattr(_C, f"_get_{name}") and hasattr(_C, f"_set_{name}")
+    ]
+
+
+def _legacy(read: Callable[[], Any], write: Callable[[Any], object]) -> _Setting:
+    """A TF32 switch that refuses to be read once the per-back-end precisions disagree with it."""
+
+    def read_or_none() -> Any:
+        try:
+            return read()
+        except RuntimeError:
+            return None
+
+    return read_or_none, lambda value: value is None or write(value)
+
+
+def _precisions() -> list[_Setting]:
+    if not hasattr(_C, "_get_fp32_precision_getter"):
+        return []
+    scopes = [("generic", "all")]
+    scopes += [(back_end, op) for back_end in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")]
+    return [
+        (partial(_C._get_fp32_precision_getter, *scope), partial(_C._set_fp32_precision_setter, *scope))
+        for scope in scopes
+    ]
+
+
+def _autocast(kind: str) -> list[_Setting]:
+    return [
+        (partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind)),
+        (partial(torch.get_autocast_dtype, kind), partial(torch.set_autocast_dtype, kind)),
+    ]
+
+
+def _default_device() -> Any:
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context and context.device
+
+
+def _pop_modes(depth: int) -> None:
+    while _C._len_torch_function_stack() > depth:
+        _C._pop_torch_function_stack()
+
+
+_SETTINGS: list[_Setting] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (_default_device, torch.set_default_device),
+    (_C._len_torch_function_stack, _pop_modes),
+    (torch.is_grad_enabled, _C._set_grad_enabled),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    (lambda: _SMALLEST_DENORMAL * 1.0 == 0, torch.set_flush_denormal),
+    *_autocast("cpu"),
+    *_autocast("cuda"),
+    _legacy(_C._get_float32_matmul_precision, _C._set_float32_matmul_precision),
+    _legacy(_C._get_cudnn_allow_tf32, _C._set_cudnn_allow_tf32),
+    *_precisions(),
+    *_flags("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled"),
+    *_flags("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"),
+    *(
+        (getattr(_C, f"_get_{kernel}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{setter}"))
+        for kernel, setter in [
+            ("flash", "flash"),
+            ("mem_efficient", "mem_efficient"),
+            ("math", "math"),
+            ("cudnn", "cudnn"),
+        ]
+    ),
+]
+
+
+class TorchRuntime(Runtime):
+    def bind(self, device: str, threads: int) -> None:
+        torch.set_num_threads(threads)
+        kind = device.partition(":")[0]
+        if kind in _BACK_ENDS and not hasattr(torch, kind) and importlib.util.find_spec(_BACK_ENDS[kind]):
+            importlib.import_module(_BACK_ENDS[kind])
+
+    def state(self) -> Any:
+        return [read() for read, _ in _SETTINGS]
+
+    def restore(self, state: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for (read, write), value in zip(_SETTINGS, state, strict=True):
+                if read() != value:
+                    write(value)
+
+    def synchronize(self, device: str) -> None:
+        back_end = getattr(torch, device.partition(":")[0], None)
+        # A device that has not been used has nothing queued, and asking would create its context.
+        if device != "cpu" and back_end and getattr(back_end, "is_initialized", lambda: True)():
+            back_end.synchronize(device)
+
+    def poisoned(self, device: str) -> bool:
+        try:
+            self.synchronize(device)
+        except RuntimeError:
+            return True
+        return False
+
+    def versions(self) -> dict[str, str]:
+        found = {"torch": torch.__version__, "cuda": torch.version.cuda, "hip": torch.version.hip}
+        if torch.cuda.is_initialized():
+            found["cudnn"] = str(torch.backends.cudnn.version() or "")
+        return {name: str(version) for name, version in found.items() if version}
+
+
+ADAPTER = TorchRuntime()

@@ -1,0 +1,119 @@
+"""PyTorch's tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from opscope.hooks.adapters.tensors import Tensors
+from opscope.hooks.arrays import is_dense
+from opscope.hooks.dtypes import name_of, numpy_dtype
+
+_ALIGNMENT = 64  # As PyTorch allocates. Some kernels round differently on memory that is less aligned.
+_SHARED_NAMES = frozenset(
+    {"bool", "float16", "float32", "float64", "complex64", "complex128"}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+)
+_SHARED = frozenset(getattr(torch, name) for name in _SHARED_NAMES)
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_STOCK_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class TorchTensors(Tensors):
+    framework = "torch"
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        # A capture must not record the conversion as the user's ops.
+        with torch._C.DisableTorchFunction():
+            try:
+                if tensor.dtype in _SHARED:
+                    array: NDArray[Any] = tensor.numpy(force=True)
+                else:
+                    dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
+                    host = tensor.detach().cpu().resolve_conj().resolve_neg()
+                    array = host.view(_BITS[dtype.itemsize]).numpy().view(dtype)
+            except (RuntimeError, TypeError, ValueError) as error:
+                if _has_values(tensor) and not tensor.is_cpu:
+                    raise  # The device has failed, which is no fault of the tensor.
+                raise ValueError(f"this tensor has no dense values: {error}") from None
+        return array
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        if not array.flags.writeable or not array.dtype.isnative or min(array.strides, default=0) < 0:
+            array = array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
+        name = name_of(array.dtype)
+        with torch._C.DisableTorchFunction():
+            if name in _SHARED_NAMES:
+                tensor = torch.from_numpy(array)
+            else:
+                dtype = self.dtype_of(name)
+                tensor = torch.from_numpy(array.view(np.dtype(f"i{array.itemsize}"))).view(dtype)
+            if tensor.data_ptr() % _ALIGNMENT and is_dense(array):
+                return tensor.clone()
+        return tensor
+
+    def dtype_name(self, dtype: object) -> str | None:
+        return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else None
+
+    def dtype_of(self, name: str) -> Any:
+        dtype = vars(torch).get(name)
+        if not isinstance(dtype, torch.dtype):
+            raise ValueError(f"PyTorch {torch.__version__} has no dtype named {name[:40]!r}")
+        return dtype
+
+    def place(self, value: Any, device: str) -> Any:
+        if isinstance(value, torch.nn.Module):
+            return value if device == "cpu" else value.to(device)
+        if not isinstance(value, torch.Tensor) or (device == "cpu" and value.is_cpu) or value.is_meta:
+            return value
+        if not value.requires_grad:
+            return value.to(device)
+        moved = value.detach().to(device).requires_grad_()  # Still a leaf, so that `.grad` gets filled.
+        return torch.nn.Parameter(moved) if type(value) is torch.nn.Parameter else moved
+
+    def requires_grad(self, tensor: Any) -> bool:
+        return bool(tensor.requires_grad)
+
+    def is_plain(self, tensor: Any) -> bool:
+        return (
+            type(tensor) is torch.Tensor
+            and not tensor.requires_grad
+            and _has_values(tensor)
+            and not vars(tensor)
+        )
+
+    def reduce(self, tensor: Any) -> tuple[Any, ...] | None:
+        if type(tensor) not in _STOCK_TYPES or not _has_values(tensor):
+            return None
+        gradient = tensor.grad if tensor.is_leaf else None
+        is_parameter = type(tensor) is torch.nn.Parameter
+        return _revive, (tensor.detach(), is_parameter, tensor.requires_grad, gradient, vars(tensor))
+
+    def device_name(self, value: object) -> str | None:
+        return str(value) if isinstance(value, torch.device) else None
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def _revive(
+    data: torch.Tensor,
+    is_parameter: bool,
+    requires_grad: bool,
+    gradient: torch.Tensor | None,
+    attributes: dict[str, Any],
+) -> torch.Tensor:
+    tensor = torch.nn.Parameter(data, requires_grad) if is_parameter else data.requires_grad_(requires_grad)
+    tensor.grad = gradient
+    vars(tensor).update(attributes)
+    return tensor
+
+
+ADAPTER = TorchTensors()
