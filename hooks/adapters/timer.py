@@ -37,5 +37,5 @@ class Timer(Part, ABC):
         """
 
     @abstractmethod
-    def save(self, value: Any) -> Iterable[Saved]:
-        """Copies of what a call could change in a tensor or a module. Nothing for any other value."""
+    def save(self, tensor: Any) -> Iterable[Saved]:
+        """Copies of what a call could change in one of the framework's tensors."""

@@ -1,0 +1,1 @@
+"""Timing a call on the worker's device."""

@@ -39,8 +39,8 @@ class NumpyTimer(Timer):
         finally:
             tracemalloc.stop()
 
-    def save(self, value: Any) -> Iterable[Saved]:
-        return [_SavedArray(value)] if isinstance(value, np.ndarray) and value.flags.writeable else []
+    def save(self, tensor: Any) -> Iterable[Saved]:
+        return [_SavedArray(tensor)] if tensor.flags.writeable else []
 
 
 ADAPTER = NumpyTimer()

@@ -37,17 +37,24 @@ class _SavedTensor:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
         self._alias = tensor.detach()  # keeps the layout, which `t_` and `resize_` change
-        self._copy = self._alias.clone()
+        self._copy = self._on_host()  # A model may fill its device.
 
     def changed(self) -> bool:
         # Not `_version`: fused optimizers and BatchNorm write without raising it.
-        return not self._tensor.is_set_to(self._alias) or not torch.equal(
-            _bits(self._alias), _bits(self._copy)
-        )
+        return self._reshaped() or not torch.equal(_bits(self._on_host()), _bits(self._copy))
 
     def restore(self) -> None:
-        self._tensor.data = self._alias
-        _without_repeats(self._alias).copy_(_without_repeats(self._copy, like=self._alias))
+        if self._reshaped():
+            self._tensor.data = self._alias
+        with torch.inference_mode(self._alias.is_inference()):
+            _without_repeats(self._alias).copy_(self._copy)
+
+    def _reshaped(self) -> bool:
+        return _layout(self._tensor) != _layout(self._alias)
+
+    def _on_host(self) -> torch.Tensor:
+        values = _without_repeats(self._alias)
+        return torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values)
 
 
 class _SavedGradient:
@@ -65,15 +72,16 @@ class _SavedGradient:
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
-    flat.view(tensor.shape).copy_(tensor)
-    return flat.view(torch.uint8)
+    return tensor.view(-1).view(torch.uint8)
 
 
-def _without_repeats(tensor: torch.Tensor, like: torch.Tensor | None = None) -> torch.Tensor:
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     """Drops the expanded dimensions, to which PyTorch refuses to write."""
-    strides = (tensor if like is None else like).stride()
-    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 @contextmanager
@@ -112,14 +120,11 @@ class TorchTimer(Timer):
         backend = _backend(local_device)
         return _watch_host(report) if backend is None else _watch_device(backend, report)
 
-    def save(self, value: Any) -> Iterable[Saved]:
-        if isinstance(value, torch.nn.Module):
-            for tensor in (*value.parameters(), *value.buffers()):
-                yield from self.save(tensor)
-        elif isinstance(value, torch.Tensor) and _is_plain(value):
-            yield _SavedTensor(value)
-            if value.requires_grad and value.is_leaf:
-                yield _SavedGradient(value)
+    def save(self, tensor: Any) -> Iterable[Saved]:
+        if _is_plain(tensor):
+            yield _SavedTensor(tensor)
+            if tensor.requires_grad and tensor.is_leaf:
+                yield _SavedGradient(tensor)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
