@@ -1,0 +1,1 @@
+"""Running one case of a table: its inputs, its call and its verdict."""

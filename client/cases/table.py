@@ -1,0 +1,107 @@
+"""Reads a case table. A fault of the whole file raises ValueError; a row's own fault stays with the row."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from opscope.client.cases import columns
+from opscope.client.cases.literals import excerpt
+from opscope.client.cases.sheet import Line, column_name, read_sheet
+from opscope.worker.cases.case import BadCase, Case
+
+_log = logging.getLogger(__name__)
+
+_SHORTHANDS = {"name": columns.NAME, "attrs": "attributes", "kwargs": "attributes"}
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    table: str
+    number: int
+    name: str
+    """Unique in its table."""
+    function: str
+    carried: dict[str, str]
+    """The cells of the columns that mean nothing here, by heading."""
+    case: Case | None = None
+    """None if the row is disabled or has a `problem`."""
+    problem: str = ""
+
+
+def read_table(path: Path, sheet: str | None = None) -> list[Row]:
+    try:
+        header, lines = read_sheet(path, sheet)
+        _check_header(header)
+        if not lines:
+            raise ValueError("it has a header and no cases")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    reader = _Reader(str(path), header)
+    return [reader.row(line) for line in lines]
+
+
+def _check_header(header: list[str]) -> None:
+    names = [column_name(heading) for heading in header]
+    absent = [column for column in columns.KNOWN if column not in names or column == "attributes"]
+    absent = [column for column in absent if not column[-1].isdigit()]
+    for heading, name in zip(header, names, strict=True):
+        if name in columns.KNOWN:
+            if names.count(name) > 1:
+                raise ValueError(f"the column {name} appears twice. Remove one")
+        elif meant := _near_miss(name, absent):
+            _log.warning("the column %s is only carried to the results. Is it %s?", excerpt(heading), meant)
+    if missing := [column for column in columns.REQUIRED if column not in names]:
+        raise ValueError(f"the header lacks the column {' and '.join(missing)}")
+
+
+def _near_miss(name: str, candidates: list[str]) -> str | None:
+    parts = [column for column in candidates if len(name) > 4 and name in column]
+    close = difflib.get_close_matches(name, candidates, cutoff=0.8) + parts
+    return close[0] if close else _SHORTHANDS.get(name) if _SHORTHANDS.get(name) in candidates else None
+
+
+class _Reader:
+    def __init__(self, table: str, header: list[str]) -> None:
+        self._table, self._header = table, header
+        self._names = [column_name(heading) for heading in header]
+        self._unnamed: Counter[str] = Counter()
+        self._first_rows: dict[str, int] = {}
+
+    def row(self, line: Line) -> Row:
+        cells: dict[str, str] = {}
+        carried: dict[str, str] = {}
+        padded = itertools.chain(line.cells, itertools.repeat(""))
+        for heading, column, cell in zip(self._header, self._names, padded, strict=False):
+            if column in columns.KNOWN:
+                cells[column] = cell
+            elif heading:
+                carried[heading] = " ".join(filter(None, [carried.get(heading), cell]))
+        function = cells[columns.FUNCTION]
+        name = cells.get(columns.NAME) or self._made_up_name(function)
+        first_row = self._first_rows.setdefault(name, line.number)
+        unique = name if first_row == line.number else f"{name} (row {line.number})"
+        case, problem = None, ""
+        try:
+            if columns.is_enabled(cells):
+                if name != unique:
+                    raise BadCase(columns.NAME, f"row {first_row} has the same name. Rename one")
+                case = columns.case_of(name, cells)
+                self._check_width(line)
+        except BadCase as error:
+            case, problem = None, str(error)
+        return Row(self._table, line.number, unique, function, carried, case, problem)
+
+    def _made_up_name(self, function: str) -> str:
+        """Counted per function, so that adding other rows changes neither the name nor the seed."""
+        self._unnamed[function] += 1
+        return f"{function or 'case'}-{self._unnamed[function]}"
+
+    def _check_width(self, line: Line) -> None:
+        if extra := [cell for cell in line.cells[len(self._header) :] if cell]:
+            problem = f"{excerpt(extra[0])} lies past this last column. Put a cell with commas in double quotes"
+            raise BadCase(self._header[-1], problem)

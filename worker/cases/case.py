@@ -1,0 +1,102 @@
+"""One case of a table, as the client sends it to a worker. It holds no tensor, only how to make each."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from opscope.hooks.dtypes import numpy_dtype
+
+NO_REFERENCE = "disable"
+
+_DTYPE_WORDS = {
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "long": "int64",
+    "int": "int32",
+    "short": "int16",
+    "float8_e4m3": "float8_e4m3fn",
+    "float8_e8m0": "float8_e8m0fnu",
+}
+_DTYPE_PREFIXES = {
+    "f": "float",
+    "fp": "float",
+    "bf": "bfloat",
+    "bfp": "bfloat",
+    "c": "complex",
+    "i": "int",
+    "s": "int",
+    "u": "uint",
+    "hif": "hifloat",
+    "hifp": "hifloat",
+}
+_VENDOR_DTYPES = re.compile(r"hifloat[48]|float4_e\dm\d(fn)?|u?int1|qu?int(8|16|32)")
+
+
+class BadCase(ValueError):
+    """A row cannot be run as it is written."""
+
+    def __init__(self, column: str, problem: str) -> None:
+        super().__init__(f"column {column}: {problem}")
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...]
+    offset: int
+    storage: int
+    """Like `strides` and `offset`, it counts elements."""
+    low: float = -2
+    high: float = 2
+    musts: tuple[float, ...] = ()
+    """Values that must appear, the most wanted first."""
+
+
+Input = TensorSpec | list[TensorSpec | None] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    name: str
+    function: str
+    inputs: list[Input]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    outs: tuple[int, ...] = ()
+    """Which of `inputs` are to be written to."""
+    reference: str | None = None
+    """Another function, or `NO_REFERENCE`."""
+    tolerances: tuple[tuple[float, float] | None, ...] = ()
+    """`(rtol, share)` per output. Here and in `atols`, a single entry covers every output."""
+    atols: tuple[float | None, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    backward: bool = False
+    time: bool = False
+    repeat: int = 1
+    evidence: bool = False
+    """Whether a failure's tensors are wanted, for a repro."""
+
+
+def dtype_named(text: str) -> str | None:
+    """The usual name of a dtype that is spelt `fp16` or `torch.half`, say. None if it is no dtype."""
+    name = text.strip().lower().rpartition(".")[2]
+    name = re.sub(r"^[a-z]+(?=\d)", lambda prefix: _DTYPE_PREFIXES.get(prefix[0], prefix[0]), name)
+    name = _DTYPE_WORDS.get(name, name)
+    if _VENDOR_DTYPES.fullmatch(name):
+        return name
+    try:
+        return name if name.isidentifier() and numpy_dtype(name) is not None else None
+    except ValueError:
+        return None
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    lengths = [max(length, 1) for length in shape]
+    return tuple(math.prod(lengths[axis + 1 :]) for axis in range(len(shape)))
