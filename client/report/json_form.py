@@ -1,0 +1,55 @@
+"""A report as strict JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from opscope.client.report.wording import source_line
+from opscope.hooks.finding import Finding, Verdict
+
+VERSION = 1
+
+
+def dumps(report: Mapping[str, Any]) -> str:
+    """One line for each item of a list, so that a file in version control has a readable diff."""
+    members = []
+    for key, value in _strict({"version": VERSION, **report}).items():
+        if isinstance(value, list) and value:
+            text = "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+        else:
+            text = json.dumps(value)
+        members.append(f"  {json.dumps(key)}: {text}")
+    return "{\n" + ",\n".join(members) + "\n}\n"
+
+
+def finding_form(finding: Finding, known: bool) -> dict[str, Any]:
+    return {
+        **_place(finding),
+        "kind": finding.kind,
+        "message": finding.message,
+        "known": known,
+        "module_type": finding.module_type,
+        "code": source_line(finding),
+        "inputs": [{"shape": shape, "dtype": dtype} for shape, dtype in finding.inputs],
+        "outputs": [{"shape": shape, "dtype": dtype} for shape, dtype in finding.outputs],
+        "worst": finding.worst and asdict(finding.worst),
+        "excess": finding.excess,
+        "repeats": [_place(repeat) for repeat in finding.repeats],
+    }
+
+
+def _place(record: Finding | Verdict) -> dict[str, Any]:
+    return {key: getattr(record, key) for key in ("record", "op", "phase", "step", "module", "file", "line")}
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or Inf, so they become the strings that `float` reads back."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,152 @@
+"""Writes a finding as a script that shows it without opscope, with its tensors in a safetensors file."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from opscope.client.report.templating import templates
+from opscope.client.report.wording import describe
+from opscope.hooks.adapters import adapter, provides
+from opscope.hooks.adapters.repro import Repro
+from opscope.hooks.arguments import Constant, Opaque, Slot
+from opscope.hooks.dtypes import name_of
+from opscope.hooks.finding import Evidence, Finding
+from opscope.hooks.op_call import Array
+
+Layout = tuple[str, str, tuple[int, ...], tuple[int, ...]]
+
+# Those that every supported safetensors has. Any other is stored as its bytes.
+_SAFETENSORS_DTYPES = (
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "bfloat16",
+    "float16",
+    "float32",
+    "float64",
+)
+
+
+class NoRepro(Exception):
+    """A finding can't be written as a script. The message says why."""
+
+
+def write_repro(
+    finding: Finding, folder: Path, stem: str, *, device: str = "cpu", init: str | None = None
+) -> Path:
+    """Writes `stem.py` and `stem.safetensors`, and gives the first's path. Raises `NoRepro`.
+
+    `device` is the pool's name for where the op ran, and `init` the file that loaded its kernels.
+    """
+    evidence, worst = finding.evidence, finding.worst
+    if evidence is None:
+        raise NoRepro("its tensors were not kept")
+    call = evidence.call
+    if not provides(call.framework, Repro):
+        raise NoRepro(f"opscope writes no scripts for {call.framework}")
+    framework = adapter(call.framework, Repro)
+    stored = {"expected": _plain(evidence.expected), "allowance": _plain(evidence.allowance)}
+    layouts = _store_arguments(evidence, stored)
+
+    environment = templates(html=False)
+    environment.filters["source"] = lambda value: _source(value, framework.constants)
+    script = environment.get_template("repro.py.jinja").render(
+        # Python reads "coding:" in one of the first two lines as the file's encoding.
+        description=[
+            "One call of an op, with the inputs on which it went wrong.",
+            "",
+            *describe(finding).splitlines(),
+        ],
+        framework=framework,
+        device=device.rpartition("/")[2].partition(":")[0],
+        init=init and os.path.abspath(init),
+        function=call.function,
+        folder=None if call.function.startswith(f"{call.framework}.") else os.path.dirname(finding.file),
+        precision=dict(call.precision),
+        inputs=layouts[: len(call.inputs)],
+        grad_outputs=layouts[len(call.inputs) :] if call.backward else None,
+        wanted=list(call.requires_grad),
+        arguments=_argument_list(*call.template, framework.constants),
+        kind=finding.kind,
+        role=worst.role if worst else "output",
+        position=int(worst.position) if worst else 0,
+        index=tuple(worst.index) if worst else None,
+        complex=np.iscomplexobj(evidence.expected),
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{stem}.safetensors").write_bytes(safetensors.numpy.save(stored))
+    path = folder / f"{stem}.py"
+    path.write_text(script, encoding="utf-8")
+    return path
+
+
+def _store_arguments(evidence: Evidence, stored: dict[str, Array]) -> list[Layout | None]:
+    """Adds the inputs and the gradients to `stored`, and gives the layout of each on the device."""
+    call = evidence.call
+    named: list[tuple[str, Array | None]] = [(f"input{n}", array) for n, array in enumerate(call.inputs)]
+    named += [(f"grad_output{n}", array) for n, array in enumerate(call.grad_outputs or ())]
+    layouts: list[Layout | None] = []
+    for (name, array), strides in zip(named, evidence.strides or [None] * len(named), strict=True):
+        if array is None:
+            layouts.append(None)
+            continue
+        strides = tuple(strides or (stride // array.itemsize for stride in array.strides))
+        distinct = np.array(array[(*(slice(None if stride else 1) for stride in strides), ...)], order="C")
+        dtype = name_of(array.dtype)
+        stored[name] = distinct if dtype in _SAFETENSORS_DTYPES else distinct.reshape(-1).view(np.uint8)
+        layouts.append((name, dtype, array.shape, strides))
+    return layouts
+
+
+def _plain(array: Array) -> Array:
+    """`array` in a dtype that NumPy and safetensors both have. A complex number becomes a pair."""
+    if np.iscomplexobj(array):
+        array = np.stack([array.real, array.imag], axis=-1)
+    return np.array(array, None if array.dtype.kind in "biu" else np.float64, order="C")
+
+
+def _argument_list(args: Sequence[Any], kwargs: Mapping[str, Any], constants: Mapping[str, str]) -> str:
+    words = [_source(value, constants) for value in args]
+    for name, value in kwargs.items():
+        if name.isidentifier() and not keyword.iskeyword(name):
+            words.append(f"{name}={_source(value, constants)}")
+        else:
+            words.append(f"**{_source({name: value}, constants)}")
+    return ", ".join(words)
+
+
+def _source(value: Any, constants: Mapping[str, str]) -> str:
+    """An expression for a template. Whatever text it holds ends up in a literal."""
+    if isinstance(value, Slot):
+        return f"inputs[{int(value.index)}]"
+    if isinstance(value, Constant):
+        if value.kind not in constants or not (value.kind == "device" or value.name.isidentifier()):
+            raise NoRepro(f"its argument {value.name!r} can't be written down")
+        return constants[value.kind].format(value.name)
+    if isinstance(value, dict):
+        pairs = (f"{_source(key, constants)}: {_source(item, constants)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, slice):
+        return f"slice{_source((value.start, value.stop, value.step), constants)}"
+    if isinstance(value, tuple | list):
+        items = ", ".join(_source(item, constants) for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, np.generic):
+        return _source(value.item(), constants)
+    if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
+        return f"{type(value).__name__}({str(value)!r})"
+    if value is None or value is ... or isinstance(value, int | float | str | bytes):
+        return repr(value)
+    kind = value.type_name if isinstance(value, Opaque) else type(value).__name__
+    raise NoRepro(f"an argument of type {kind} was not recorded")

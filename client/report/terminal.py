@@ -1,0 +1,52 @@
+"""A report as a short verdict for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from opscope.client.report import wording
+from opscope.client.report.view import View
+from opscope.hooks.finding import Finding
+from opscope.hooks.printable import printable
+
+_STYLES = {"bad": "bold red", "partial": "bold yellow", "good": "bold green"}
+_IN_FULL = 8
+"""Later findings take one line each."""
+_MOST = 40
+
+
+def verdict(view: View) -> list[Text]:
+    """The lines of the verdict. The last one sums it up, because that is where the eye lands."""
+    lines: list[Text] = []
+    new_first = sorted(enumerate(view.findings, 1), key=lambda item: item[1][1])
+    for shown, (number, (finding, known)) in enumerate(new_first[:_MOST]):
+        kind = (f"{finding.kind}{' (known)' * known}", "bold yellow" if known else "bold red")
+        heading = _line(f"{number}. ", kind, ": ", (wording.title(finding), "bold"))
+        if known or shown >= _IN_FULL:
+            lines.append(heading + _line("  ", (wording.place(finding), "cyan")))
+        else:
+            lines += [heading, *_details(finding), Text()]
+    if len(new_first) > _MOST:
+        lines.append(_line(f"... and {wording.count(len(new_first) - _MOST, 'more finding')}, in the JSON"))
+    lines += [_line((f"{label}: ", "yellow"), text) for label, text in view.remarks]
+    return [*lines, _line((view.headline, _STYLES[view.tone]))]
+
+
+def styled(view: View) -> Text:
+    return Text("\n").join(verdict(view))
+
+
+def _details(finding: Finding) -> Iterator[Text]:
+    yield _line("   ", finding.message)
+    if finding.file:
+        code = wording.source_line(finding)
+        yield _line("   ", (wording.place(finding), "cyan"), f"  {code}" if code else "")
+    for label, text in wording.facts(finding):
+        yield _line("   ", (f"{label:8} ", "dim"), text)
+
+
+def _line(*parts: str | tuple[str, str]) -> Text:
+    styled = [(part, "") if isinstance(part, str) else part for part in parts]
+    return Text.assemble(*((printable(text), style) for text, style in styled))

@@ -1,0 +1,110 @@
+"""The sentences of a report, which the terminal, the HTML page and a repro share."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from opscope.hooks.finding import Finding, Unchecked, Verdict
+from opscope.hooks.printable import printable
+
+_ROLES = {"output": "output {}", "changed": "input {} afterwards", "grad_input": "gradient of input {}"}
+_LISTED = 4
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def figure(value: float) -> str:
+    """A multiple or a ratio, to three digits."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def listing(words: Sequence[str], most: int = _LISTED) -> str:
+    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+
+
+def tally(ops: Iterable[str]) -> str:
+    """Each op with how often it occurs, the commonest first."""
+    return listing([f"{op} ({times:,})" for op, times in Counter(ops).most_common()], most=6)
+
+
+def by_reason(unchecked: Iterable[Unchecked]) -> dict[str, list[Unchecked]]:
+    groups = defaultdict(list)
+    for record in unchecked:
+        groups[record.reason].append(record)
+    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+
+def records_of(finding: Finding) -> list[Finding | Verdict]:
+    return [finding, *finding.repeats]
+
+
+def title(record: Finding | Verdict) -> str:
+    """The record, its module and its step."""
+    text = record.record + (f" in {record.module}" if record.module else "")
+    if isinstance(record, Finding) and record.module and record.module_type:
+        text += f" ({record.module_type})"
+    return text + (f", step {record.step}" if record.step else "")
+
+
+def place(record: Finding | Verdict) -> str:
+    """`file:line`, from the working directory if the file is under it."""
+    path = Path(record.file)
+    if path.is_relative_to(os.getcwd()):
+        path = path.relative_to(os.getcwd())
+    return f"{path}:{record.line}" if record.file else ""
+
+
+def source_line(finding: Finding) -> str:
+    return dict(finding.source).get(finding.line, "").strip()
+
+
+def dedented(source: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
+    """Numbered lines without the indentation that they share."""
+    shared = min((len(text) - len(text.lstrip()) for _, text in source if text.strip()), default=0)
+    return [(number, text[shared:].rstrip()) for number, text in source]
+
+
+def facts(finding: Finding) -> list[tuple[str, str]]:
+    """The details of a finding, each with a label."""
+    rows = []
+    if finding.inputs or finding.outputs:
+        taken, given = (
+            listing([f"{dtype}{list(shape)}" for shape, dtype in tensors]) or "none"
+            for tensors in (finding.inputs, finding.outputs)
+        )
+        rows.append(("tensors", f"{taken} -> {'gradients ' * (finding.phase == 'backward')}{given}"))
+    if worst := finding.worst:
+        got, expected = _told_apart(worst.got, worst.expected)
+        values = (
+            f"A has {expected}, B has {got}"
+            if finding.kind == "diverged"
+            else f"got {got}, expected {expected}"
+        )
+        at = f" at {list(worst.index)}" if worst.index else ""
+        rows.append(("worst", f"{_ROLES[worst.role].format(worst.position)}{at}: {values}"))
+    if finding.excess is not None:
+        rows.append(("error", f"{figure(finding.excess)} times its allowance"))
+    if repeats := finding.repeats:
+        rows.append(("repeats", f"{len(repeats):,}: {listing([title(each) for each in repeats], most=2)}"))
+    return rows
+
+
+def describe(finding: Finding) -> str:
+    """A finding as plain text."""
+    lines = [f"{finding.kind}: {title(finding)}", finding.message]
+    if finding.file:
+        lines.append(f"{place(finding)}  {source_line(finding)}")
+    lines += [f"{label:8} {text}" for label, text in facts(finding)]
+    return "\n  ".join(printable(line.rstrip()) for line in lines)
+
+
+def _told_apart(first: float, second: float) -> tuple[str, str]:
+    """Both numbers, with two digits past the first one in which they differ."""
+    same = next((n for n in range(1, 16) if f"{first:.{n}g}" != f"{second:.{n}g}"), 4)
+    digits = max(6, same + 2)
+    return f"{first:.{digits}g}", f"{second:.{digits}g}"

@@ -1,0 +1,35 @@
+"""NumPy's words for a standalone script."""
+
+from opscope.hooks.adapters.repro import Repro
+
+ADAPTER = Repro(
+    imports="""\
+from safetensors.numpy import load_file
+""",
+    functions="""\
+def dtype_named(name):
+    return np.dtype(name if name in np.sctypeDict else pkgutil.resolve_name(f"ml_dtypes.{name}"))
+
+
+def tensor(stored, dtype, shape, strides):
+    dtype = dtype_named(dtype)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    reach = [(length - 1) * stride for length, stride in zip(shape, strides)]
+    memory = np.zeros(1 + sum(map(abs, reach)), dtype)
+    start = -sum(step for step in reach if step < 0) * dtype.itemsize
+    array = np.ndarray(shape, dtype, memory, start, [stride * dtype.itemsize for stride in strides])
+    array[...] = stored.reshape(-1).view(dtype).reshape([n if s else 1 for n, s in zip(shape, strides)])
+    return array
+
+
+def as_numpy(value):
+    return value if value.dtype.kind in "biuc" else value.astype(np.float64)
+
+
+def forward(op, inputs, precision):
+    result = op(inputs)
+    return [np.asarray(item) for item in (result if isinstance(result, (tuple, list)) else [result])]
+""",
+    constants={"dtype": 'dtype_named("{}")', "device": "DEVICE"},
+)
