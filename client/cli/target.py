@@ -1,0 +1,91 @@
+"""What the commands that run something share: TARGET, and the flags that say where it runs."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from opscope.client.cli.exits import UsageError
+from opscope.client.request import Script
+
+if TYPE_CHECKING:
+    from opscope.client.client import Client
+
+_FORMS = "file.py:function, package.module:function or script.py -- ARGS"
+
+
+def add_target_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="TARGET", help=_FORMS)
+    add_cluster_arguments(parser)
+
+
+def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_argument_group("where it runs")
+    add_address_argument(where)
+    where.add_argument("--device", metavar="SELECTOR", help="a kind (cuda), a device (cuda:2) or host/cuda:2")
+    where.add_argument("--devices", metavar="LIST", help="start a private cluster on auto, or cuda:2,cuda:5")
+    where.add_argument("--init", metavar="FILE", help="start a private cluster whose workers run FILE first")
+    where.add_argument(
+        "--timeout", metavar="SECONDS", type=_seconds, help="stop a request that runs for longer than this"
+    )
+
+
+def add_address_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--address", help="an endpoint or a connection file (default: OPSCOPE_ADDRESS, else your own cluster)"
+    )
+
+
+def target_of(arguments: argparse.Namespace) -> str | Script:
+    """TARGET, with the mistakes that show without a worker refused before one is started."""
+    target: str = arguments.target
+    file, colon, function = target.rpartition(":")
+    if os.path.isfile(target) or target.endswith(".py"):
+        require_file(target)
+        return Script(target, tuple(arguments.passed_on))
+    if arguments.passed_on:
+        raise UsageError(f"the words after -- are for a script, and {target} is not one")
+    if colon and file.endswith(".py"):
+        require_file(file)
+        file = "module"
+    if not all(part.isidentifier() for part in (f"{file}.{function}" if colon else target).split(".")):
+        raise UsageError(f"{target!r} is not a TARGET; write {_FORMS}")
+    if not colon and "." not in target:
+        hint = f"did you mean {target}.py?" if os.path.isfile(f"{target}.py") else f"write {_FORMS}"
+        raise UsageError(f"{target!r} is not a file, and names no function; {hint}")
+    return target
+
+
+def require_file(path: str) -> None:
+    if not os.path.isfile(os.path.expanduser(path)):
+        where = "" if os.path.isabs(path) else f" in {os.getcwd()}"
+        raise UsageError(f"there is no file {path}{where}; check the path")
+
+
+@contextlib.contextmanager
+def connect(arguments: argparse.Namespace) -> Iterator[Client]:
+    """A client of the cluster that the flags ask for. A private one lasts as long as the block."""
+    from opscope.client.client import Client
+    from opscope.client.cluster import LocalCluster
+
+    address = arguments.address
+    with contextlib.ExitStack() as stack:
+        if arguments.devices is not None or arguments.init is not None:
+            if address:
+                raise UsageError("--devices and --init start a private cluster; leave them or --address out")
+            if arguments.init is not None:
+                require_file(arguments.init)
+            devices = "auto" if arguments.devices is None else arguments.devices
+            address = stack.enter_context(LocalCluster(devices, init=arguments.init)).address
+        client = stack.enter_context(Client(address))
+        yield client.options(device=arguments.device, timeout=arguments.timeout)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")

@@ -1,0 +1,141 @@
+"""Finds this host's devices without importing a framework. A vendor is one row of `VENDORS`."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import logging
+import os
+import re
+import subprocess
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+log = logging.getLogger(__name__)
+
+_MOST_DEFAULT_SLOTS = 4
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+class Device(NamedTuple):
+    name: str
+    """In the pool, such as `cuda:2`."""
+    local_name: str
+    """In its worker, which sees no other: `cpu`, or `cuda:0` whichever card it is."""
+    threads: int
+    environment: dict[str, str]
+    """What its worker's environment needs besides the supervisor's."""
+
+
+class Vendor(NamedTuple):
+    kind: str
+    variables: tuple[str, ...]
+    """The variables that say which devices a process sees. The first that is set counts."""
+    count: Callable[[], int]
+
+
+def _listed(command: list[str], pattern: str) -> int:
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+    except FileNotFoundError:
+        return 0
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"{command[0]} did not answer within a minute; check the driver") from None
+    return len(set(re.findall(pattern, listing, re.MULTILINE)))
+
+
+def _files(pattern: str) -> int:
+    return len(glob.glob(pattern))
+
+
+VENDORS = (
+    Vendor("cuda", ("CUDA_VISIBLE_DEVICES",), partial(_listed, ["nvidia-smi", "-L"], r"^GPU \d+")),
+    Vendor(  # AMD's devices are called `cuda` in the frameworks too.
+        "cuda",
+        ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+        partial(_listed, ["rocm-smi", "--showid"], r"^GPU\[\d+\]"),
+    ),
+    Vendor("npu", ("ASCEND_RT_VISIBLE_DEVICES",), partial(_files, "/dev/davinci[0-9]*")),
+    Vendor("mlu", ("MLU_VISIBLE_DEVICES",), partial(_files, "/dev/cambricon_dev[0-9]*")),
+)
+KINDS = ("cpu", *dict.fromkeys(vendor.kind for vendor in VENDORS))
+NO_DEVICE_VISIBLE = {variable: "" for vendor in VENDORS for variable in vendor.variables}
+
+
+class _Found(NamedTuple):
+    """The devices of one kind that this process may use."""
+
+    variable: str
+    ids: list[str]
+    certain: bool
+    """False if neither the vendor's tool nor the variable said anything."""
+
+
+def discover(devices: str) -> list[Device]:
+    """The devices that `auto`, or a list such as `cuda:2,cuda:5`, stands for on this host."""
+    words = [word.strip() for word in devices.split(",") if word.strip()]
+    if not words:
+        raise ValueError("no device was given; give `auto`, or a list such as cuda:2,cuda:5 or cpu:0")
+    if words == ["auto"]:
+        words = [kind for kind in KINDS[1:] if _find(kind).ids] or ["cpu"]
+    chosen = [choice for word in words for choice in _expand(word)]
+    names = [name for name, _ in chosen]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"{repeated[0]} is listed twice in {devices!r}; a device has one worker")
+    threads = max(1, _cores() // len(chosen))
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        threads = min(threads, int(asked))
+    shares = dict.fromkeys(_THREAD_VARIABLES, str(threads))
+    return [Device(name, _local_name(name), threads, {**shares, **visible}) for name, visible in chosen]
+
+
+def _expand(word: str) -> list[tuple[str, dict[str, str]]]:
+    """The name and the visibility variables of each device that one word stands for."""
+    kind, colon, id_ = word.partition(":")
+    if kind not in KINDS or (colon and not id_) or (kind == "cpu" and colon and not id_.isdecimal()):
+        raise ValueError(
+            f"{word!r} is not a device; give `auto`, or a list such as cuda:2,cuda:5 "
+            f"(the kinds are {', '.join(KINDS)})"
+        )
+    if kind == "cpu":
+        slots = [int(id_)] if id_ else range(min(_cores(), _MOST_DEFAULT_SLOTS))
+        return [(f"cpu:{slot}", NO_DEVICE_VISIBLE) for slot in slots]
+    found = _find(kind)
+    if id_ and not found.certain:
+        log.warning("no %s device was found on this host; %s is taken on trust", kind, word)
+    elif not found.ids or (id_.isdecimal() and id_ not in found.ids):
+        allowed = os.environ.get(found.variable)
+        reason = f"it has {len(found.ids)}" if allowed is None else f"{found.variable} is {allowed!r}"
+        raise ValueError(f"this host offers no {word}: {reason}. Give another device, or `auto`")
+    elif id_ and id_ not in found.ids and found.variable in os.environ:
+        raise ValueError(f"{word} is not in {found.variable}, which is {os.environ[found.variable]!r}")
+    # CUDA numbers the fastest card first unless told otherwise, and nvidia-smi goes by bus.
+    order = (
+        {} if {found.variable, "CUDA_DEVICE_ORDER"} & set(os.environ) else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    )
+    return [
+        (f"{kind}:{entry.replace('/', '-')}", {found.variable: entry, **order})
+        for entry in ([id_] if id_ else found.ids)
+    ]
+
+
+def _find(kind: str) -> _Found:
+    counted = [(vendor.count(), vendor) for vendor in VENDORS if vendor.kind == kind]
+    count, vendor = max(counted, key=lambda row: (row[0], any(map(os.environ.get, row[1].variables))))
+    for variable in vendor.variables:
+        if variable in os.environ:
+            entries = map(str.strip, os.environ[variable].split(","))
+            # The drivers stop at the first entry that names no device.
+            ids = itertools.takewhile(lambda entry: entry not in ("", "-1", "NoDevFiles"), entries)
+            return _Found(variable, list(ids), True)
+    return _Found(vendor.variables[0], [str(index) for index in range(count)], count > 0)
+
+
+def _local_name(name: str) -> str:
+    kind = name.partition(":")[0]
+    return "cpu" if kind == "cpu" else f"{kind}:0"
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

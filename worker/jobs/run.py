@@ -1,0 +1,11 @@
+"""A plain call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opscope.worker.job import Job
+
+
+def run(job: Job) -> Any:
+    return job.load()()

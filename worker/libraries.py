@@ -1,0 +1,26 @@
+"""Tells installed code, which every worker has a copy of, from a user's own, which is sent."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sysconfig
+
+_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_OPSCOPE = tuple(os.path.join(_ROOT, package, "") for package in ("broker", "client", "hooks", "worker"))
+_STANDARD = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib"))
+
+
+def is_opscope(path: str) -> bool:
+    return path.startswith(_OPSCOPE)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library(path: str) -> bool:
+    """Whether a file or a folder belongs to Python, to opscope or to an installed package."""
+    path = os.path.join(path, "")
+    return (
+        path.startswith(("<frozen", *_STANDARD, *_OPSCOPE))
+        or f"{os.sep}site-packages{os.sep}" in path
+        or f"{os.sep}dist-packages{os.sep}" in path
+    )

@@ -1,0 +1,149 @@
+"""The form in which a request travels to a worker, and the functions that its pickles name.
+
+A request's header is: the digest and the length of its context, the context, a pickle of
+`(kind, settings)` and a pickle of `(target, args, kwargs)`. Large tensors are buffers outside it. Only a
+worker ever reads one.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import importlib.util
+import io
+import pickle
+import struct
+import sys
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import msgpack
+import xxhash
+
+from opscope.hooks.adapters import adapter
+from opscope.hooks.adapters.tensors import Tensors
+from opscope.hooks.arrays import rebuild
+from opscope.worker.libraries import is_library
+
+PYTHON = "{}.{}".format(*sys.version_info)
+PREFIX = struct.Struct("<16sI")
+SHIPPED = "__opscope_shipped__"
+"""A global that marks a module as one that a client sent."""
+
+find_stored: contextvars.ContextVar[Callable[[Any], Any]] = contextvars.ContextVar("find_stored")
+
+
+class Source(NamedTuple):
+    """One of the user's modules."""
+
+    path: str
+    """On the client. For a package without `__init__.py`, where that file would be."""
+    text: bytes
+
+
+class Context(NamedTuple):
+    """What a request's pickles need around them. A worker reads each once, and then knows it by digest."""
+
+    client: str
+    python: str
+    folder: str
+    """The client's working directory."""
+    first_root: str | None
+    """Where imports look before the installed packages: the folder of the target's file."""
+    other_roots: Sequence[str]
+    modules: dict[str, Source]
+    listings: dict[str, str]
+    """The text, by file name, of code that is pickled by value: for tracebacks and findings."""
+
+    def to_bytes(self) -> bytes:
+        data = zlib.compress(msgpack.packb(self, unicode_errors="surrogatepass"), 1)
+        return PREFIX.pack(xxhash.xxh3_128_digest(data), len(data)) + data
+
+    @classmethod
+    def from_bytes(cls, data: bytes | memoryview) -> Context:
+        context = cls(*msgpack.unpackb(zlib.decompress(data), unicode_errors="surrogatepass"))
+        return context._replace(modules={name: Source(*row) for name, row in context.modules.items()})
+
+
+def unpickler(stream: io.BytesIO, buffers: Sequence[Any], python: str) -> pickle.Unpickler:
+    if python == PYTHON:
+        return pickle.Unpickler(stream, buffers=buffers)
+
+    class WithoutBytecode(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if name == "_make_function" and module.startswith("cloudpickle"):  # Running it could crash.
+                raise pickle.UnpicklingError(
+                    f"Python version mismatch: the client has Python {python} and the worker {PYTHON}, so a "
+                    "lambda, a closure or code from __main__ cannot be sent. Use the same version on both, "
+                    "or move the code to a file that you import or name as file.py:function"
+                )
+            return super().find_class(module, name)
+
+    return WithoutBytecode(stream, buffers=buffers)
+
+
+def tensor(framework: str, dtype: str, shape: Sequence[int], strides: Sequence[int] | None, data: Any) -> Any:
+    array = rebuild(dtype, shape, strides, data)
+    return array if framework == "numpy" else adapter(framework, Tensors).from_numpy(array)
+
+
+def stored(key: Hashable) -> Any:
+    return find_stored.get()(key)
+
+
+def named(name: str) -> Callable[..., Any]:
+    """The function called `package.module.function` or `package.module:function`."""
+    module, colon, attributes = name.partition(":")
+    if colon:
+        __import__(module)
+        found: Any = sys.modules[module]
+    else:
+        found, attributes = _longest_module(name)
+    for attribute in attributes.split(".") if attributes else ():
+        if not hasattr(found, attribute):
+            raise AttributeError(_missing(found, attribute))
+        found = getattr(found, attribute)
+    if not callable(found):
+        raise TypeError(f"{name} is a {type(found).__name__}, not a function; name a function in it")
+    function: Callable[..., Any] = found
+    return function
+
+
+def _longest_module(name: str) -> tuple[ModuleType, str]:
+    """Unlike `pkgutil.resolve_name`, lets out the error of a module that exists and fails to import."""
+    module, *rest = name.split(".")
+    if not rest and hasattr(builtins := sys.modules["builtins"], module):
+        return builtins, module
+    __import__(module)
+    while rest and not hasattr(sys.modules[module], rest[0]):
+        is_package = hasattr(sys.modules[module], "__path__")
+        if not is_package or importlib.util.find_spec(f"{module}.{rest[0]}") is None:
+            break
+        module += f".{rest.pop(0)}"
+        __import__(module)
+    return sys.modules[module], ".".join(rest)
+
+
+def _missing(owner: Any, attribute: str) -> str:
+    import difflib
+
+    file = getattr(owner, "__file__", None)
+    where = file if file and not is_library(file) else getattr(owner, "__name__", type(owner).__name__)
+    near = difflib.get_close_matches(attribute, dir(owner), n=1)
+    return f"{where} has no function {attribute!r}" + (f"; did you mean {near[0]!r}?" if near else "")
+
+
+def dumps(value: object) -> bytes:
+    """Pickles a callable for a process that cannot import the user's modules: they go by value."""
+    import cloudpickle
+
+    own = [module for module in list(sys.modules.values()) if getattr(module, "__dict__", {}).get(SHIPPED)]
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        data: bytes = cloudpickle.dumps(value)
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)
+    return data

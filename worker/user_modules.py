@@ -1,0 +1,175 @@
+"""One client's modules on a worker. They are importable during its requests and at no other time.
+
+They stay loaded from one of its requests to the next, as in its own process, until it edits any of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import linecache
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from opscope.worker.libraries import is_library
+from opscope.worker.shipped import SHIPPED, Context, Source
+
+# The text that a module is taken to have if this process imported it by itself, as an init file may.
+_resident: dict[str, bytes] = {}
+
+
+class UserModules:
+    """A finder and loader of the sources that one client has sent."""
+
+    def __init__(self, mirror: Path) -> None:
+        self.settings: Any = None
+        """What importing them did to the process's settings, to be done again when they are reused."""
+        self.imported = False
+        """Whether any was imported in this request."""
+        self.digests: set[bytes] = set()
+        """Those of the contexts that it has learnt."""
+        self.mirror = mirror
+        """Where copies of the sources go if this host does not have the client's files."""
+        self._sources: dict[str, Source] = {}
+        self._files: dict[str, str] = {}
+        self._loaded: dict[str, ModuleType] = {}
+        self._hidden: dict[str, ModuleType] = {}
+        self._lines: dict[str, Any] = {}
+        self._present = False
+        self._mirrored = False
+
+    def learn(self, digest: bytes, context: Context) -> None:
+        """Takes in a context's sources. An edit to one module unloads all: the others may hold its code."""
+        if any(self._sources.get(name, source) != source for name, source in context.modules.items()):
+            present = self._present
+            self.leave()
+            self._sources, self._loaded, self.digests, self.settings = {}, {}, set(), None
+            if present:
+                self.enter()
+        self.digests.add(digest)
+        at_home = all(os.path.exists(source.path) for source in context.modules.values() if source.text)
+        for name, source in context.modules.items():
+            self._sources[name] = source
+            self._files[name] = source.path if at_home else self._write_copy(source)
+            with contextlib.suppress(SyntaxError, UnicodeError):  # Importing it will say so.
+                self._remember(source.path, importlib.util.decode_source(source.text))
+        for path, text in context.listings.items():
+            self._remember(path, text)
+        if self._present:
+            self._show()
+
+    def locate(self, folder: str) -> str | None:
+        """A folder of the client's on this host, or the copy of it that holds its sources."""
+        return next(filter(os.path.isdir, (folder, f"{self.mirror}{folder}")), None)
+
+    def roots(self, context: Context) -> tuple[list[str], list[str]]:
+        """The folders that go before, and after, the installed packages in `sys.path`."""
+        first = [context.first_root] if context.first_root else []
+        copies = [f"{self.mirror}{root}" for root in (*first, *context.other_roots)] if self._mirrored else []
+        return first, [*copies, *context.other_roots]
+
+    def enter(self) -> None:
+        self._present, self.imported = True, False
+        self._show()
+
+    def leave(self) -> None:
+        self._present = False
+        if self._sources:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+            for name in self._sources:
+                if _is_shipped(sys.modules.get(name)):
+                    self._loaded[name] = sys.modules.pop(name)
+            sys.modules.update(self._hidden)
+            self._hidden.clear()
+        for path in self._lines:
+            linecache.cache.pop(path, None)
+
+    def unload(self) -> None:
+        """Makes the next import of each module run it again."""
+        self.leave()
+        self._loaded, self.settings = {}, None
+        self.enter()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._sources:
+            return None
+        file = self._files[name]
+        inside = [os.path.dirname(file)] if os.path.basename(file) == "__init__.py" else None
+        return importlib.util.spec_from_file_location(
+            name,
+            file,
+            loader=self,  # type: ignore[arg-type]
+            submodule_search_locations=inside,
+        )
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """The default will do."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        self.execute(module.__spec__.name, module)
+
+    def execute(self, name: str, module: ModuleType) -> None:
+        """Runs the source called `name` in `module`. Its frames carry the path that it has on the client."""
+        source = self._sources[name]
+        self.imported = True
+        vars(module).update({SHIPPED: True, "__file__": self._files[name]})
+        exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
+
+    def _show(self) -> None:
+        linecache.cache.update(self._lines)
+        if not self._sources:
+            return
+        if self not in sys.meta_path:
+            sys.meta_path = [self, *sys.meta_path]
+        for name, source in self._sources.items():
+            other = sys.modules.get(name)
+            if other is not None and not _is_shipped(other) and not _is_resident(other, source):
+                self._hidden[name] = sys.modules.pop(name)
+        sys.modules.update(self._loaded)
+
+    def _remember(self, path: str, text: str) -> None:
+        # With no modification time, linecache never compares the entry with a file.
+        self._lines[path] = (len(text), None, [f"{line}\n" for line in text.split("\n")], path)
+
+    def _write_copy(self, source: Source) -> str:
+        """Libraries read a module's file, and child processes import it, so it has to exist somewhere."""
+        copy = Path(f"{self.mirror}{source.path}")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(source.text)
+        self._mirrored = True
+        return str(copy)
+
+
+def forget_imports(names: Sequence[str], folders: Sequence[str]) -> None:
+    """Drops those of the named modules that were found in a user's folders without having been sent."""
+    roots = tuple(os.path.join(os.path.abspath(folder), "") for folder in folders)
+    own = {}
+    for name in names:
+        found = getattr(sys.modules.get(name), "__dict__", {})
+        file = found.get("__file__") or next(iter(getattr(found.get("__path__"), "_path", ())), None)
+        if isinstance(file, str) and os.path.abspath(file).startswith(roots) and not is_library(file):
+            own[name] = file
+    # Compiled code cannot be unloaded, and its package would not survive a second import.
+    compiled = {name.partition(".")[0] for name in own if own[name].endswith(tuple(EXTENSION_SUFFIXES))}
+    for name in own:
+        if name.partition(".")[0] not in compiled:
+            del sys.modules[name]
+
+
+def _is_shipped(module: ModuleType | None) -> bool:
+    return SHIPPED in getattr(module, "__dict__", ())
+
+
+def _is_resident(module: ModuleType, source: Source) -> bool:
+    file = getattr(module, "__file__", None)
+    if file is None:
+        return not source.text
+    return file == source.path and _resident.setdefault(file, source.text) == source.text
