@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from opscope.hooks.adapters import Part
+from opscope.hooks.arguments import Constant
 
 Takes = Literal["tensor", "tensors", "dtype", "number", "unknown", "other"]
 
@@ -49,13 +50,15 @@ class Caller(Part, ABC):
             parameters = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):
             return []
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-            return []
-        return [tuple(_parameter(parameter) for parameter in parameters)]
+        return [tuple(_parameter(parameter) for parameter in parameters if parameter.kind in _PASSED)]
 
-    def constant(self, text: str, parameter: str) -> Any:
-        """The framework's object that a table spells as `text`, such as a memory format; else `text`."""
-        return text
+    def constant(self, text: str, parameter: str) -> Constant | None:
+        """The constant other than a dtype that a table spells as `text`, such as a memory format."""
+        return None
+
+    def resolve(self, constant: Constant) -> Any:
+        """The framework's object for what `constant` gave."""
+        raise LookupError(constant)
 
     def seed(self, seed: int) -> None:
         """Seeds the generator that the framework's random ops draw from."""
@@ -64,13 +67,16 @@ class Caller(Part, ABC):
     def view(self, storage: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         """A view of a one-dimensional tensor. Strides and offset count elements."""
 
-    def with_backward(
-        self, forward: Callable[..., list[Any]], tensors: Sequence[Any], weigh: Callable[[Any], Any]
-    ) -> Callable[[], list[Any]]:
-        """A call that runs `forward(*tensors)` and its backward, and gives the outputs, then the gradients.
+    def gradients(
+        self,
+        forward: Callable[[list[Any]], list[Any]],
+        tensors: list[Any],
+        wanted: Sequence[bool],
+        weights: Sequence[Any],
+    ) -> tuple[list[bool], list[Any]]:
+        """Runs `forward(tensors)`, which may change them in place, and sends a weight back through each output.
 
-        `forward` gives its output tensors, and may change `tensors` in place. `weigh(output)` gives the
-        gradient to send back through that output. Either step may raise `NoBackward`.
+        Gives which outputs took theirs, and each tensor's gradient: None unless it is `wanted` and one came.
         """
         raise NoBackward("its framework has no gradients")
 

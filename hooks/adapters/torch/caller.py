@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import importlib
 import re
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 
 from opscope.hooks.adapters.caller import Caller, NoBackward, NotInstalled, Parameter, Signature, Takes
+from opscope.hooks.arguments import Constant
 
 _TAKES: dict[str, Takes] = {
     "Tensor": "tensor",
@@ -23,6 +24,7 @@ _TAKES: dict[str, Takes] = {
     "float": "number",
 }
 _ALIASES = {"self": ("input",), "size": ("shape", "sizes"), "repeats": ("sizes",), "dims": ("dim",)}
+_OUT = Parameter("out", "other", required=False, passed="by name")
 _NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula was registered")
 
 
@@ -51,18 +53,23 @@ class TorchCaller(Caller):
                 raise NotInstalled(f"the op library torch.ops.{library} is not installed")
 
     def signatures(self, name: str, function: Callable[..., Any]) -> Sequence[Signature]:
-        written = [s for s in super().signatures(name, function) if s and s[0].passed != "spread"]
+        found = [] if name.startswith("torch.ops.") else list(super().signatures(name, function))
+        if all(signature and signature[0].passed == "spread" for signature in found):
+            found += _registered(name, function)
         return [
             tuple(dataclasses.replace(p, differentiable=_differentiable(name, p.name)) for p in signature)
-            for signature in written or _registered(name, function)
+            for signature in found
         ]
 
-    def constant(self, text: str, parameter: str) -> Any:
+    def constant(self, text: str, parameter: str) -> Constant | None:
         if text.startswith("torch.") or parameter in ("memory_format", "layout"):
-            found = getattr(torch, text.removeprefix("torch."), None)
-            if isinstance(found, torch.dtype | torch.memory_format | torch.layout):
-                return found
-        return text
+            name = text.removeprefix("torch.")
+            if isinstance(found := vars(torch).get(name), torch.memory_format | torch.layout):
+                return Constant(type(found).__name__, name)
+        return None
+
+    def resolve(self, constant: Constant) -> Any:
+        return vars(torch)[constant.name]
 
     def seed(self, seed: int) -> None:
         # Not `torch.manual_seed`, which formats a stack trace for each back end that has not started.
@@ -73,27 +80,28 @@ class TorchCaller(Caller):
     def view(self, storage: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         return storage.as_strided(shape, strides, offset)
 
-    def with_backward(
-        self, forward: Callable[..., list[Any]], tensors: Sequence[Any], weigh: Callable[[Any], Any]
-    ) -> Callable[[], list[Any]]:
+    def gradients(
+        self,
+        forward: Callable[[list[Any]], list[Any]],
+        tensors: list[Any],
+        wanted: Sequence[bool],
+        weights: Sequence[Any],
+    ) -> tuple[list[bool], list[Any]]:
         anchor = torch.zeros((), requires_grad=True)
-        tracked = [_Tracked.apply(anchor, [tensor]) for tensor in tensors]
-        edges = [torch.autograd.graph.get_gradient_edge(tensor) for tensor in tracked]
-
-        def call() -> list[Any]:
-            outputs = forward(*tracked)
-            ends = [output for output in outputs if output.requires_grad]
-            if not ends:
+        tracked = [_Tracked.apply(anchor, [t]) if want else t for t, want in zip(tensors, wanted, strict=True)]
+        edges = [torch.autograd.graph.get_gradient_edge(tensor) for tensor in compress(tracked, wanted)]
+        try:
+            outputs = forward(tracked)
+            taken = [getattr(output, "requires_grad", False) for output in outputs]
+            if not any(taken):
                 raise NoBackward("no output has a gradient")
-            try:
-                gradients = torch.autograd.grad(ends, edges, [weigh(end) for end in ends], allow_unused=True)
-            except RuntimeError as error:
-                if _NO_DERIVATIVE.search(str(error)):
-                    raise NoBackward(str(error).splitlines()[0]) from error
-                raise
-            return [*outputs, *(gradient for gradient in gradients if gradient is not None)]
-
-        return call
+            ends, sent = list(compress(outputs, taken)), list(compress(weights, taken))
+            found = iter(torch.autograd.grad(ends, edges, sent, allow_unused=True))
+        except RuntimeError as error:
+            if _NO_DERIVATIVE.search(str(error)):
+                raise NoBackward(str(error).splitlines()[0]) from error
+            raise
+        return taken, [next(found) if want else None for want in wanted]
 
 
 def _has_ops(library: str) -> bool:
@@ -112,8 +120,14 @@ def _registered(name: str, function: Callable[..., Any]) -> list[Signature]:
     else:
         op = getattr(function, "_qualified_op_name", None) or f"aten::{getattr(function, '__name__', '')}"
         schemas = torch._C._jit_get_schemas_for_operator(op)
-    parameter = functools.partial(_parameter, as_registered=name.startswith("torch.ops."))
-    return [tuple(parameter(argument) for argument in schema.arguments) for schema in schemas]
+    if name.startswith("torch.ops."):
+        return [tuple(_parameter(argument, True) for argument in schema.arguments) for schema in schemas]
+    # Python has one `out` parameter in place of the overloads that write to their arguments.
+    return [
+        (*(_parameter(argument, False) for argument in schema.arguments), _OUT)
+        for schema in schemas
+        if not any(argument.is_out for argument in schema.arguments)
+    ]
 
 
 def _parameter(argument: Any, as_registered: bool) -> Parameter:
