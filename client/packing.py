@@ -12,7 +12,7 @@ import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
@@ -27,7 +27,8 @@ from opscope.worker import shipped
 from opscope.worker.libraries import is_library
 from opscope.worker.script import SCRIPT, Main
 
-_MOST_CONTEXTS = 256
+T = TypeVar("T")
+_MOST_REMEMBERED = 256
 
 
 class Stored:
@@ -61,18 +62,28 @@ class _Need(NamedTuple):
     path: str = ""
 
 
+class _Pickled(NamedTuple):
+    """A function that has been pickled before."""
+
+    data: bytes
+    needs: dict[_Need, None]
+
+
 class Packer:
     """Packs one client's requests, from any thread."""
 
     def __init__(self) -> None:
         self._client = os.urandom(8).hex()
         self._contexts: dict[tuple[str | _Need, ...], tuple[Sources, bytes]] = {}
+        self._functions: dict[tuple[Any, ...], _Pickled] = {}
 
     def pack(self, request: Request) -> Packed:
         target: Any = request.target
         label = _label(target) if target is not None else request.kind
         if isinstance(target, str):
             target = Named(target)
+        elif type(target) is FunctionType:
+            target = self._pickled_before(target) or target
         elif isinstance(target, Script):
             if request.args or request.kwargs:
                 raise TypeError("a script takes no Python arguments; give it words: Script(path, argv)")
@@ -84,24 +95,30 @@ class Packer:
     def pack_value(self, value: object) -> Packed:
         return self._pack(type(value).__name__, value)
 
+    def _pickled_before(self, function: FunctionType) -> _Pickled | None:
+        """Pickling code is most of a small request's cost. It is done once if nothing in it can change."""
+        if function.__closure__ or function.__defaults__ or function.__kwdefaults__ or function.__dict__:
+            return None
+        code, scope = function.__code__, function.__globals__
+        used = [scope[name] for name in _names_in(code) if name in scope]
+        if not all(isinstance(value, ModuleType) for value in used):
+            return None
+        key = (code, code.co_filename, function.__module__, *used)
+        pickled = self._functions.get(key)
+        if pickled is None:
+            pickler = _Pickler(_label(function), function)
+            pickled = _remember(self._functions, key, _Pickled(pickler.stream.getvalue(), pickler.needs))
+        return pickled
+
     def _pack(self, label: str, *values: object) -> Packed:
-        pickler = _Pickler()
-        try:
-            for value in values:
-                pickler.dump(value)
-        except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
-            raise TypeError(
-                f"cannot send {label} to a worker: {error}. Make that value inside the function instead"
-            ) from None
+        pickler = _Pickler(label, *values)
         header = self._context(os.getcwd(), *pickler.needs) + pickler.stream.getvalue()
         return Packed(header, [buffer.raw() for buffer in pickler.buffers], pickler.stored, label)
 
     def _context(self, folder: str, *needs: _Need) -> bytes:
         known = self._contexts.get((folder, *needs))
         if known is None or not known[0].unchanged():
-            if len(self._contexts) >= _MOST_CONTEXTS:
-                self._contexts.clear()
-            known = self._contexts[(folder, *needs)] = self._gather(folder, needs)
+            known = _remember(self._contexts, (folder, *needs), self._gather(folder, needs))
         return known[1]
 
     def _gather(self, folder: str, needs: tuple[_Need, ...]) -> tuple[Sources, bytes]:
@@ -119,6 +136,13 @@ class Packer:
             self._client, shipped.PYTHON, folder, first_root, other_roots, sources.modules, listings
         )
         return sources, context.to_bytes()
+
+
+def _remember(cache: dict[Any, T], key: object, value: T) -> T:
+    if len(cache) >= _MOST_REMEMBERED:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 def _roots(folder: str, needs: tuple[_Need, ...]) -> tuple[str | None, list[str]]:
@@ -140,16 +164,26 @@ def _roots(folder: str, needs: tuple[_Need, ...]) -> tuple[str | None, list[str]
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Takes tensors apart as the codec does, and notes whose code the pickle refers to."""
 
-    def __init__(self) -> None:
+    def __init__(self, label: str, *values: object) -> None:
         self.stream = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         self.stored: list[Stored] = []
         self.needs: dict[_Need, None] = {}
         super().__init__(self.stream, 5, self.buffers.append)
+        try:
+            for value in values:
+                self.dump(value)
+        except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"cannot send {label} to a worker: {error}. Make that value inside the function instead"
+            ) from None
 
     def reducer_override(self, value: Any) -> Any:
-        if value is shipped.tensor or value is shipped.named:
+        if value is shipped.tensor or value is shipped.named or value is shipped.unpickled:
             return NotImplemented
+        if type(value) is _Pickled:
+            self.needs.update(value.needs)
+            return shipped.unpickled, (value.data, shipped.PYTHON)
         if tensors := tensors_of(value):
             if tensors.is_plain(value):
                 array = tensors.to_numpy(value)
@@ -197,6 +231,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _module_name(value: object) -> str:
     return str(getattr(value, "__module__", ""))
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> frozenset[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(code.co_names).union(*inner)
 
 
 def _needs_of_code(code: CodeType, package: str) -> dict[_Need, None]:

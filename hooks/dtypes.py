@@ -11,7 +11,10 @@ import numpy as np
 # Stand-ins that hold the bits of dtypes which not every supported ml_dtypes has.
 _STAND_INS: dict[str, np.dtype[Any]] = {
     "complex32": np.dtype([("real", "f2"), ("imag", "f2")]),
-    "float4_e2m1fn_x2": np.dtype([("float4_e2m1fn_x2", "u1")]),
+    **{
+        name: np.dtype([(name, "u1")])
+        for name in ("float4_e2m1fn_x2", *(f"{sign}int{bits}" for sign in ("", "u") for bits in "13567"))
+    },
 }
 _ARRAY_PROTOCOL = re.compile(r"[<>|][biufcSUmM]\d{1,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?")
 _NUMBER = re.compile(r"bool|(u?int|b?float|b?complex)\d{1,3}(_[a-z0-9]+)?")
@@ -26,7 +29,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         import ml_dtypes
 
         if hasattr(ml_dtypes, name):
-            return np.dtype(getattr(ml_dtypes, name))
+            found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+            return found
     elif _NUMBER.fullmatch(name) or _ARRAY_PROTOCOL.fullmatch(name):
         try:
             return np.dtype(name)

@@ -32,7 +32,8 @@ class Vendor(NamedTuple):
     kind: str
     variables: tuple[str, ...]
     """The variables that say which devices a process sees. The first that is set counts."""
-    count: Callable[[], int]
+    probe: Callable[[], int]
+    """Counts the devices."""
 
 
 def _listed(command: list[str], pattern: str) -> int:
@@ -121,7 +122,7 @@ def _expand(word: str) -> list[tuple[str, dict[str, str]]]:
 
 
 def _find(kind: str) -> _Found:
-    counted = [(vendor.count(), vendor) for vendor in VENDORS if vendor.kind == kind]
+    counted = [(vendor.probe(), vendor) for vendor in VENDORS if vendor.kind == kind]
     count, vendor = max(counted, key=lambda row: (row[0], any(map(os.environ.get, row[1].variables))))
     for variable in vendor.variables:
         if variable in os.environ:

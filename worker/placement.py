@@ -22,7 +22,7 @@ def placed_call(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], device: str
 ) -> Call:
     """Moves tensors and modules to `device`, and names it to a function of the user's that asks."""
-    while type(function) is functools.partial:
+    while isinstance(function, functools.partial):
         function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
     if device != "cpu":  # Which is where everything arrives.
         function, args, kwargs = place((function, args, kwargs), device, {})

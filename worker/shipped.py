@@ -88,6 +88,10 @@ def tensor(framework: str, dtype: str, shape: Sequence[int], strides: Sequence[i
     return array if framework == "numpy" else adapter(framework, Tensors).from_numpy(array)
 
 
+def unpickled(data: bytes, python: str) -> Any:
+    return unpickler(io.BytesIO(data), (), python).load()
+
+
 def stored(key: Hashable) -> Any:
     return find_stored.get()(key)
 
@@ -96,7 +100,7 @@ def named(name: str) -> Callable[..., Any]:
     """The function called `package.module.function` or `package.module:function`."""
     module, colon, attributes = name.partition(":")
     if colon:
-        __import__(module)
+        __import__(module)  # Unlike `import_module`, it leaves the import system out of tracebacks.
         found: Any = sys.modules[module]
     else:
         found, attributes = _longest_module(name)

@@ -48,15 +48,12 @@ class TorchTensors(Tensors):
         if not array.flags.writeable or not array.dtype.isnative or min(array.strides, default=0) < 0:
             array = array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
         name = name_of(array.dtype)
+        dtype = None if name in _SHARED_NAMES else self.dtype_of(name)
         with torch._C.DisableTorchFunction():
-            if name in _SHARED_NAMES:
-                tensor = torch.from_numpy(array)
-            else:
-                dtype = self.dtype_of(name)
-                tensor = torch.from_numpy(array.view(np.dtype(f"i{array.itemsize}"))).view(dtype)
+            tensor = torch.from_numpy(array if dtype is None else array.view(np.dtype(f"i{array.itemsize}")))
             if tensor.data_ptr() % _ALIGNMENT and is_dense(array):
-                return tensor.clone()
-        return tensor
+                tensor = tensor.clone()
+            return tensor if dtype is None else tensor.view(dtype)
 
     def dtype_name(self, dtype: object) -> str | None:
         return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else None
