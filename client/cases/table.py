@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 _SHORTHANDS = {"name": columns.NAME, "attrs": "attributes", "kwargs": "attributes"}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Row:
     table: str
     number: int

@@ -1,0 +1,97 @@
+"""Spreads cases over the pool, one request each, so that a crash or a timeout costs only its own case."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from opscope.client.cases.result import Result
+from opscope.client.cases.table import Row
+from opscope.client.errors import BrokerLost, NoSuchDevice, OpscopeError, Overloaded, RemoteError
+from opscope.client.future import RequestFuture
+from opscope.client.packing import Named
+from opscope.client.request import Request
+from opscope.hooks.finding import Finding
+from opscope.worker.cases.case import NO_REFERENCE, Case, Options
+
+_BUSY_POOL_SECONDS = 0.2
+
+
+class Arrival(NamedTuple):
+    row: Row
+    result: Result
+    finding: Finding | None = None
+    error: OpscopeError | None = None
+
+
+def dispatch(
+    send: Callable[[Request], RequestFuture], rows: Iterable[Row], options: Options, window: int
+) -> Iterator[Arrival]:
+    """Gives each row's result as it arrives, with at most `window` requests under way."""
+    waiting = deque(rows)
+    running: dict[Future[Any], Row] = {}
+    ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    outage: OpscopeError | None = None
+    try:
+        while waiting or running:
+            if waiting and len(running) < window:
+                row = waiting.popleft()
+                if row.case is None:
+                    yield _without_running(row, options)
+                elif outage:
+                    yield _failure(row, options, outage, {})
+                else:
+                    future = send(_request(row.case, options))
+                    running[future] = row
+                    future.add_done_callback(ended.put)
+                continue
+            future = ended.get()
+            row, error = running.pop(future), future.exception()
+            if isinstance(error, Overloaded):  # It never ran, and other people's work is no error of ours.
+                waiting.appendleft(row)
+                time.sleep(_BUSY_POOL_SECONDS)
+                continue
+            if isinstance(error, BrokerLost | NoSuchDevice):
+                outage = error
+            yield _arrival(row, options, future)
+    finally:
+        for unfinished in running:
+            unfinished.cancel()
+
+
+def _request(case: Case, options: Options) -> Request:
+    # Naming the functions as a call does sends the modules that are the user's own.
+    references = [Named(case.reference)] if case.reference and case.reference != NO_REFERENCE else []
+    return Request("case", case.function, references, settings={"case": case, "options": options})
+
+
+def _without_running(row: Row, options: Options) -> Arrival:
+    if row.problem:
+        return Arrival(row, Result.of(row, options, "error", f"row {row.number}, {row.problem}"))
+    return Arrival(row, Result.of(row, options, "skip", "disabled by is_enabled"))
+
+
+def _arrival(row: Row, options: Options, future: RequestFuture) -> Arrival:
+    info = future.info
+    place = {"device": f"{info.host}/{info.device}", "seconds": round(info.ran, 6)} if info else {}
+    try:
+        fields = future.result()
+    except OpscopeError as error:
+        return _failure(row, options, error, place)
+    finding = fields.pop("finding", None)
+    if fields["status"] == "error":
+        fields["message"] = f"row {row.number}, {fields['message']}"
+    return Arrival(row, Result.of(row, options, **fields, **place), finding)
+
+
+def _failure(row: Row, options: Options, error: OpscopeError, place: dict[str, Any]) -> Arrival:
+    if isinstance(error, RemoteError):
+        message = f"row {row.number}: the call raised {error.type}: {error.message}"
+    else:
+        message = f"{type(error).__name__}: {getattr(error, 'message', error)}"
+    traceback = getattr(error, "traceback", "") or None
+    return Arrival(row, Result.of(row, options, "error", message, traceback=traceback, **place), error=error)

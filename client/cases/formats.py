@@ -1,0 +1,119 @@
+"""Results as JSON, CSV and JUnit XML.
+
+A file is a head, an entry per result and a tail, so that it can grow and yet be whole at every moment.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from xml.etree import ElementTree
+
+from opscope.client.cases.result import Result, tally
+from opscope.client.cases.table import Row
+from opscope.hooks.printable import printable
+
+JSON_VERSION = 1
+
+
+class Format(ABC):
+    """`final` is every result of a run that has ended, and None before that."""
+
+    separator = ""
+
+    @abstractmethod
+    def head(self, final: Sequence[Result] | None) -> str: ...
+
+    @abstractmethod
+    def entry(self, result: Result) -> str: ...
+
+    def tail(self, final: Sequence[Result] | None) -> str:
+        return ""
+
+
+class Json(Format):
+    separator = ","
+
+    def head(self, final: Sequence[Result] | None) -> str:
+        return f'{{"version": {JSON_VERSION}, "cases": ['
+
+    def entry(self, result: Result) -> str:
+        return "\n  " + json.dumps(asdict(result), allow_nan=False, ensure_ascii=False)
+
+    def tail(self, final: Sequence[Result] | None) -> str:
+        return f'\n], "complete": {json.dumps(final is not None)}}}\n'
+
+    @staticmethod
+    def read(path: Path) -> list[Result]:
+        try:
+            document = json.loads(path.read_bytes())
+            if document["version"] != JSON_VERSION:
+                raise ValueError(f"its version is {document['version']}, and this opscope reads {JSON_VERSION}")
+            return [Result(**case) for case in document["cases"]]
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(
+                f"cannot resume from {path}, which does not hold results of `opscope test` ({error}). "
+                "Leave out --resume to start again"
+            ) from None
+
+
+class Csv(Format):
+    _FIELDS = ("name", "status", "message", "table", "row", "api_name", "unchecked", "score", "device")
+    _MORE = ("seconds", "median", "iqr", "repro")
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._own = self._FIELDS + self._MORE
+        self._carried = list(dict.fromkeys(heading for row in rows for heading in row.carried))
+
+    def head(self, final: Sequence[Result] | None) -> str:
+        carried = [f"{heading} (table)" if heading in self._own else heading for heading in self._carried]
+        return self._line([*self._own, *carried])
+
+    def entry(self, result: Result) -> str:
+        own = [getattr(result, name) for name in self._own]
+        return self._line([*own, *map(result.columns.get, self._carried)])
+
+    @staticmethod
+    def _line(cells: Iterable[object]) -> str:
+        line = io.StringIO()
+        texts = ["" if cell is None else str(cell).replace("\0", "") for cell in cells]
+        # A spreadsheet would run a cell that starts like this. After an apostrophe, it shows it.
+        csv.writer(line).writerow(f"'{t}" if t.lstrip().startswith(("=", "+", "-", "@")) else t for t in texts)
+        return line.getvalue()
+
+
+class JUnit(Format):
+    def head(self, final: Sequence[Result] | None) -> str:
+        totals = ""
+        if final is not None:
+            counts = tally(final)
+            totals = (
+                f' tests="{len(final)}" failures="{counts["fail"]}" errors="{counts["error"]}"'
+                f' skipped="{counts["skip"] + counts["unchecked"]}"'
+                f' time="{sum(result.seconds or 0 for result in final):.3f}"'
+            )
+        return f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites{totals}>\n<testsuite name="opscope"{totals}>\n'
+
+    def entry(self, result: Result) -> str:
+        names = {"classname": printable(Path(result.table).stem), "name": printable(result.name)}
+        case = ElementTree.Element("testcase", names, time=f"{result.seconds or 0:.3f}")
+        facts = {"api_name": result.api_name, "device": result.device, "median": result.median}
+        properties = ElementTree.SubElement(case, "properties")
+        for name, value in (facts | {"repro": result.repro} | result.columns).items():
+            if value:
+                ElementTree.SubElement(properties, "property", name=printable(name), value=printable(str(value)))
+        status = "skip" if result.unchecked else result.status
+        if tag := {"fail": "failure", "error": "error", "skip": "skipped"}.get(status):
+            outcome = ElementTree.SubElement(case, tag, message=printable(result.message))
+            outcome.text = "\n".join(map(printable, (result.traceback or result.message).splitlines()))
+        return ElementTree.tostring(case, "unicode") + "\n"
+
+    def tail(self, final: Sequence[Result] | None) -> str:
+        # Without it, CI would show half a run as a green one.
+        cut = '<testcase classname="opscope" name="run"><error message="the run did not finish"/></testcase>\n'
+        return f"{cut * (final is None)}</testsuite>\n</testsuites>\n"

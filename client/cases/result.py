@@ -1,0 +1,54 @@
+"""How one case fared."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from opscope.client.cases.table import Row
+from opscope.worker.cases.case import Options
+
+Status = Literal["pass", "fail", "skip", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """Its fields are the keys of a case in the JSON file."""
+
+    name: str
+    status: Status
+    message: str
+    table: str
+    row: int
+    api_name: str
+    fingerprint: str
+    """Of the case and the options, so that `--resume` reruns a row that was edited."""
+    unchecked: bool = False
+    """Whether it ran, and its numbers were not judged."""
+    score: float | None = None
+    """Its largest error as a multiple of the allowance."""
+    device: str | None = None
+    seconds: float | None = None
+    """How long it held the device."""
+    median: float | None = None
+    iqr: float | None = None
+    repro: str | None = None
+    traceback: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, row: Row, options: Options, status: Status, message: str, **more: Any) -> Result:
+        mark = fingerprint(row, options)
+        return cls(row.name, status, message, row.table, row.number, row.function, mark, **more, columns=row.carried)
+
+
+def fingerprint(row: Row, options: Options) -> str:
+    return hashlib.sha256(ascii((row.name, row.case, options)).encode()).hexdigest()[:16]
+
+
+def tally(results: Iterable[Result]) -> Counter[str]:
+    """How many have each status, with `unchecked` as one more: those never count as passes."""
+    return Counter("unchecked" if result.unchecked else result.status for result in results)
