@@ -23,7 +23,7 @@ from opscope.hooks.adapters.tensors import tensors_of
 from opscope.hooks.arrays import flatten, raw_bytes
 from opscope.hooks.codec import INLINE_BYTES
 from opscope.hooks.dtypes import name_of
-from opscope.worker import shipped
+from opscope.worker import shipped, user_modules
 from opscope.worker.libraries import is_library
 from opscope.worker.script import SCRIPT, Main
 
@@ -179,11 +179,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             ) from None
 
     def reducer_override(self, value: Any) -> Any:
-        if value is shipped.tensor or value is shipped.named or value is shipped.unpickled:
+        if value is shipped.tensor or value is shipped.named or value is user_modules.function:
             return NotImplemented
         if type(value) is _Pickled:
             self.needs.update(value.needs)
-            return shipped.unpickled, (value.data, shipped.PYTHON)
+            return user_modules.function, (value.data, shipped.PYTHON)
         if tensors := tensors_of(value):
             if tensors.is_plain(value):
                 array = tensors.to_numpy(value)

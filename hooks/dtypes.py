@@ -25,7 +25,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     """The dtype called `float32`, `bfloat16` or `>i4`, say. It never holds Python objects."""
     if name in _STAND_INS:
         return _STAND_INS[name]
-    if _NUMBER.fullmatch(name) and not hasattr(np, name) and name != "bool":
+    if _NUMBER.fullmatch(name) and name != "bool" and not hasattr(np, name):
         import ml_dtypes
 
         if hasattr(ml_dtypes, name):

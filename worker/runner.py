@@ -24,9 +24,8 @@ from opscope.worker.job import Call, Job
 from opscope.worker.libraries import is_library, is_opscope
 from opscope.worker.placement import placed_call
 from opscope.worker.printing import Printed, Printing
-from opscope.worker.script import current_modules
 from opscope.worker.shipped import Context
-from opscope.worker.user_modules import UserModules, forget_imports
+from opscope.worker.user_modules import UserModules, current_modules, forget_imports
 
 _MOST_CLIENTS = 8
 _MOST_CONTEXTS = 256
@@ -46,7 +45,7 @@ class Runner:
         self._clients: dict[str, UserModules] = {}
         self._modules: UserModules | None = None
         self._folder = os.getcwd()
-        self._roots: list[str] = []
+        self._clients_folder = self._folder
         try:
             if init:
                 self._run_init(os.path.abspath(init))
@@ -94,15 +93,14 @@ class Runner:
             self._modules.leave()
             self._modules = None
         if not self._isolation:
-            sys.path[:] = [entry for entry in sys.path if entry not in self._roots]
             return
         if len(sys.modules) != len(self._known_modules):
             added = [entry for entry in sys.path if entry not in self._isolation.baseline["path"]]
-            forget_imports(list(sys.modules.keys() - self._known_modules), [*added, *self._roots])
+            forget_imports(list(sys.modules.keys() - self._known_modules), [*added, self._clients_folder])
             self._known_modules = set(sys.modules)
             self._isolation.baseline["path"] += filter(is_library, added)  # A library's vendored packages.
         self._isolation.restore(self._isolation.baseline)
-        os.chdir(self._folder if os.path.isdir(self._folder) else self._scratch)
+        _change_folder(self._folder, self._scratch)
 
     def poisoned(self) -> bool:
         """Whether an error has left the device unusable by this process."""
@@ -162,21 +160,31 @@ class Runner:
         self._modules = modules
         modules.enter()
         current_modules.set(modules)
-        if self._isolation and modules.settings:
+        if not self._isolation:
+            return
+        if modules.settings:
             self._isolation.restore(modules.settings)
         first, others = modules.roots(context)
-        self._roots = [root for root in (*first, *others) if root not in sys.path]
-        if self._roots:
-            sys.path[:] = dict.fromkeys((*first, *sys.path, *others))
-        if self._isolation and (folder := modules.locate(context.folder)):
-            os.chdir(folder)
-            self._roots.append(folder)
+        sys.path[:] = dict.fromkeys((*first, *sys.path, *others))
+        self._clients_folder = context.folder
+        if not _change_folder(context.folder):
+            _change_folder(f"{modules.mirror}{context.folder}")
 
     def _load(self, pickles: pickle.Unpickler) -> Call:
         function, args, kwargs = pickles.load()
         if self._isolation and self._modules and self._modules.imported:
             self._modules.settings = self._isolation.changes()
         return placed_call(function, args, kwargs, self._device.local_name)
+
+
+def _change_folder(*choices: str | Path) -> bool:
+    for folder in choices:
+        try:
+            os.chdir(folder)
+        except OSError:
+            continue
+        return True
+    return False
 
 
 @functools.cache

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextvars
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
-from opscope.worker.user_modules import UserModules
+from opscope.worker.user_modules import current_modules
 
 SCRIPT = "__opscope_script__"
 """What the script is called among the modules that were sent."""
-
-current_modules: contextvars.ContextVar[UserModules] = contextvars.ContextVar("current_modules")
 
 
 @dataclass(frozen=True)

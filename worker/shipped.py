@@ -88,10 +88,6 @@ def tensor(framework: str, dtype: str, shape: Sequence[int], strides: Sequence[i
     return array if framework == "numpy" else adapter(framework, Tensors).from_numpy(array)
 
 
-def unpickled(data: bytes, python: str) -> Any:
-    return unpickler(io.BytesIO(data), (), python).load()
-
-
 def stored(key: Hashable) -> Any:
     return find_stored.get()(key)
 

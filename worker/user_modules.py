@@ -6,7 +6,9 @@ They stay loaded from one of its requests to the next, as in its own process, un
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import importlib.util
+import io
 import linecache
 import os
 import sys
@@ -17,7 +19,11 @@ from types import ModuleType
 from typing import Any
 
 from opscope.worker.libraries import is_library
-from opscope.worker.shipped import SHIPPED, Context, Source
+from opscope.worker.shipped import SHIPPED, Context, Source, unpickler
+
+_MOST_FUNCTIONS = 256
+
+current_modules: contextvars.ContextVar[UserModules] = contextvars.ContextVar("current_modules")
 
 # The text that a module is taken to have if this process imported it by itself, as an init file may.
 _resident: dict[str, bytes] = {}
@@ -35,6 +41,8 @@ class UserModules:
         """Those of the contexts that it has learnt."""
         self.mirror = mirror
         """Where copies of the sources go if this host does not have the client's files."""
+        self.functions: dict[bytes, Any] = {}
+        """Those that were sent by value and depend on nothing but modules, by their pickles."""
         self._sources: dict[str, Source] = {}
         self._files: dict[str, str] = {}
         self._loaded: dict[str, ModuleType] = {}
@@ -48,7 +56,8 @@ class UserModules:
         if any(self._sources.get(name, source) != source for name, source in context.modules.items()):
             present = self._present
             self.leave()
-            self._sources, self._loaded, self.digests, self.settings = {}, {}, set(), None
+            self._sources, self.digests = {}, set()
+            self._forget()
             if present:
                 self.enter()
         self.digests.add(digest)
@@ -62,10 +71,6 @@ class UserModules:
             self._remember(path, text)
         if self._present:
             self._show()
-
-    def locate(self, folder: str) -> str | None:
-        """A folder of the client's on this host, or the copy of it that holds its sources."""
-        return next(filter(os.path.isdir, (folder, f"{self.mirror}{folder}")), None)
 
     def roots(self, context: Context) -> tuple[list[str], list[str]]:
         """The folders that go before, and after, the installed packages in `sys.path`."""
@@ -92,7 +97,7 @@ class UserModules:
     def unload(self) -> None:
         """Makes the next import of each module run it again."""
         self.leave()
-        self._loaded, self.settings = {}, None
+        self._forget()
         self.enter()
 
     def find_spec(
@@ -123,6 +128,9 @@ class UserModules:
         vars(module).update({SHIPPED: True, "__file__": self._files[name]})
         exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
 
+    def _forget(self) -> None:
+        self._loaded, self.functions, self.settings = {}, {}, None
+
     def _show(self) -> None:
         linecache.cache.update(self._lines)
         if not self._sources:
@@ -146,6 +154,16 @@ class UserModules:
         copy.write_bytes(source.text)
         self._mirrored = True
         return str(copy)
+
+
+def function(data: bytes, python: str) -> Any:
+    """The function that `data` is a pickle of, made by that version of Python."""
+    known = current_modules.get().functions
+    if data not in known:
+        if len(known) >= _MOST_FUNCTIONS:
+            known.clear()
+        known[data] = unpickler(io.BytesIO(data), (), python).load()
+    return known[data]
 
 
 def forget_imports(names: Sequence[str], folders: Sequence[str]) -> None:
