@@ -30,7 +30,7 @@ class Report:
     assert not report.new, report
     """
 
-    def __init__(self, outcome: Outcome, *, device: str = "", stopped: str | None = None) -> None:
+    def __init__(self, outcome: Outcome, *, stopped: str | None = None) -> None:
         self.findings: list[Finding] = outcome.findings
         """The likeliest root cause first, known ones included."""
         self.checked: int = outcome.checked
@@ -38,10 +38,11 @@ class Report:
         self.unchecked: list[Unchecked] = outcome.unchecked
         """The others, each with its reason."""
         self.notes: list[str] = outcome.notes
-        self.device = device
+        self.device: str = outcome.device
         self.stopped = stopped
         """Why the run ended early, if it did."""
         self._verdicts = outcome.verdicts
+        self._last_op = outcome.last_op
         self._known: frozenset[int] = frozenset()
 
     @property
@@ -111,7 +112,7 @@ class Report:
         return {
             "device": self.device,
             "stopped": self.stopped,
-            "last_record": self._verdicts[-1].record if self._verdicts else None,
+            "last_op": self._last_op or None,
             "checked": self.checked,
             "findings": [json_form.finding_form(*marked) for marked in self._marked()],
             "notes": self.notes,
@@ -126,9 +127,8 @@ class Report:
         remarks += [("Note", note) for note in self.notes]
         if self.stopped:
             remarks.append(("Stopped early", self.stopped))
-            remarks += [
-                ("Last op", f"{wording.title(last)}  {wording.place(last)}") for last in self._verdicts[-1:]
-            ]
+        if self._last_op:
+            remarks.append(("Last op", self._last_op))
         scope = f"{self.checked:,} of {wording.count(len(self._verdicts), 'record')} checked"
         return View(
             title="Audit",

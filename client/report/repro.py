@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import math
 import os
@@ -18,8 +19,8 @@ from opscope.hooks.adapters import adapter, provides
 from opscope.hooks.adapters.repro import Repro
 from opscope.hooks.arguments import Constant, Opaque, Slot
 from opscope.hooks.dtypes import name_of
-from opscope.hooks.finding import Evidence, Finding
-from opscope.hooks.op_call import Array
+from opscope.hooks.finding import Finding
+from opscope.hooks.op_call import Array, OpCall
 
 Layout = tuple[str, str, tuple[int, ...], tuple[int, ...]]
 
@@ -57,7 +58,7 @@ def write_repro(
         raise NoRepro(f"opscope writes no scripts for {call.framework}")
     framework = adapter(call.framework, Repro)
     stored = {"expected": _plain(evidence.expected), "allowance": _plain(evidence.allowance)}
-    layouts = _store_arguments(evidence, stored)
+    layouts = _store_arguments(call, stored)
 
     environment = templates(html=False)
     environment.filters["source"] = lambda value: _source(value, framework.constants)
@@ -76,6 +77,7 @@ def write_repro(
         precision=dict(call.precision),
         inputs=layouts[: len(call.inputs)],
         grad_outputs=layouts[len(call.inputs) :] if call.backward else None,
+        repeats=dict(call.repeats),
         wanted=list(call.requires_grad),
         arguments=_argument_list(*call.template, framework.constants),
         kind=finding.kind,
@@ -91,13 +93,13 @@ def write_repro(
     return path
 
 
-def _store_arguments(evidence: Evidence, stored: dict[str, Array]) -> list[Layout | None]:
+def _store_arguments(call: OpCall, stored: dict[str, Array]) -> list[Layout | None]:
     """Adds the inputs and the gradients to `stored`, and gives the layout of each on the device."""
-    call = evidence.call
     named: list[tuple[str, Array | None]] = [(f"input{n}", array) for n, array in enumerate(call.inputs)]
     named += [(f"grad_output{n}", array) for n, array in enumerate(call.grad_outputs or ())]
     layouts: list[Layout | None] = []
-    for (name, array), strides in zip(named, evidence.strides or [None] * len(named), strict=True):
+    on_device = [*(call.strides or [None] * len(call.inputs)), *call.grad_strides]
+    for (name, array), strides in itertools.zip_longest(named, on_device):
         if array is None:
             layouts.append(None)
             continue

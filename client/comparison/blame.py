@@ -1,0 +1,128 @@
+"""Turns the pairs at which a difference begins into findings."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from opscope.client.comparison.distance import Distance
+from opscope.client.comparison.divergence import Pair
+from opscope.client.comparison.growth import is_a
+from opscope.client.comparison.side import Side, results_of
+from opscope.client.report.wording import figure
+from opscope.hooks.finding import Finding, Verdict, Worst, source_around
+from opscope.hooks.record import FORWARD, Entry, Record
+
+
+class _Cause(NamedTuple):
+    record: Record
+    message: str
+    fault: Hashable
+    """The same for the causes that are repeats of one another."""
+
+
+def findings(a: Side, b: Side, pairs: Iterable[Pair]) -> list[Finding]:
+    """In execution order, with the repeats of each folded into it."""
+    first: dict[Hashable, Finding] = {}
+    repeats: dict[Hashable, dict[tuple[str, int], Verdict]] = {}
+    for pair in pairs:
+        if pair.status == "begins":
+            cause = _cause(a, b, pair)
+            if cause.fault not in first:
+                first[cause.fault], repeats[cause.fault] = _finding(a, pair, cause), {}
+            repeats[cause.fault][cause.record.name, cause.record.step] = verdict_of(cause.record)
+    return [replace(finding, repeats=tuple(repeats[fault].values())[1:]) for fault, finding in first.items()]
+
+
+def verdict_of(record: Record, score: float | None = None) -> Verdict:
+    return Verdict(
+        record.name, record.op, record.phase, record.step, record.module, record.file, record.line, score
+    )
+
+
+def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
+    record, partner = pair.a, pair.b
+    own = (record.op, record.phase, record.module_type if record.module else record.line)
+    if pair.result is None:
+        side, error = ("A", record.error) if record.error else ("B", partner.error)
+        return _Cause(record, f"It raised in {side} only: {error}", own)
+    role = "Output" if record.phase == FORWARD else "The gradient of input"
+    effect = f"{role} {pair.result.position} {_difference(pair.result.distance)}"
+    if a.op(record) != b.op(partner):
+        return _Cause(record, f"B has {partner.name} here instead. {effect}.", own)
+
+    for (position, entry, other, apart), legacy in pair.strays:
+        taken = f"{'input' if record.phase == FORWARD else 'incoming gradient'} {position}"
+        if legacy.detour:
+            side, extra = legacy.detour
+            message = (
+                f"Only {side.label} runs this op. After it, {taken} of {record.name} {_difference(apart)}."
+            )
+            return _Cause(extra, message, (side.label, extra.op, extra.phase, extra.file, extra.line))
+        message = f"Its {taken}, {entry.dtype}{list(entry.shape)}, already {_difference(apart)}. "
+        if entry.producer or other.producer:
+            message += f"It comes from {entry.producer or 'no op'} in A and {other.producer or 'no op'} in B."
+            return _Cause(record, message, own)
+        message += "No recorded op made it: check that both runs have the same weights and data."
+        return _Cause(record, message, "inputs")
+
+    inputs = (
+        f"the inputs differ by {_share(pair.handed)} at most" if pair.handed else "the inputs are the same"
+    )
+    message = f"{effect}, though {inputs}."
+    if is_a(record, "random"):
+        message += " The op draws random numbers: seed both runs alike, or turn it off."
+    elif record.arguments != partner.arguments and (record.arguments or partner.arguments):
+        message += f" Its other arguments are ({_arguments(record)}) in A and ({_arguments(partner)}) in B."
+    return _Cause(record, message, own)
+
+
+def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
+    record, worst = cause.record, None
+    if record is pair.a and pair.result and pair.result.distance.worst:
+        index, in_a, in_b = pair.result.distance.worst
+        role = "output" if record.phase == FORWARD else "grad_input"
+        worst = Worst(role, pair.result.position, index, got=in_b, expected=in_a, allowance=0.0)
+    return Finding(
+        record.name,
+        record.op,
+        record.phase,
+        record.step,
+        record.module,
+        record.file,
+        record.line,
+        kind="diverged",
+        message=cause.message,
+        module_type=record.module_type,
+        inputs=_described((a.call_of(record) if record is pair.a else record).inputs),
+        outputs=_described(results_of(record)),
+        worst=worst,
+        source=source_around(record.file, record.line),
+    )
+
+
+def _difference(apart: Distance) -> str:
+    if apart.mismatch:
+        return apart.mismatch
+    text = f"differs by {'about ' * apart.estimated}{_share(apart.error)}"
+    if apart.shift > apart.error / 2 and apart.cosine is not None and 1 - apart.cosine < apart.error**2 / 8:
+        return f"{text}: in B it is {apart.scale:.7g} times as large"
+    if apart.shift < 1e-6 and apart.error > 0.01:
+        return f"{text} but has the same norm, as if its elements were reordered"
+    return text
+
+
+def _share(error: float) -> str:
+    return f"{figure(100 * error)}%" if error >= 1e-4 else f"{error:.1e}"
+
+
+def _arguments(record: Record) -> str:
+    given = record.arguments.items()
+    return ", ".join(f"{key}={value!r}" if isinstance(key, str) else repr(value) for key, value in given)[
+        :200
+    ]
+
+
+def _described(entries: Sequence[Entry | None]) -> tuple[tuple[tuple[int, ...], str], ...]:
+    return tuple((entry.shape, entry.dtype) for entry in entries if entry)

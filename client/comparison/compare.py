@@ -1,0 +1,87 @@
+"""Compares two traces."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+
+from opscope.client.comparison.alignment import align, stand_ins
+from opscope.client.comparison.blame import findings
+from opscope.client.comparison.comparison import Comparison
+from opscope.client.comparison.divergence import Walk
+from opscope.client.comparison.side import Side
+from opscope.client.report import wording
+from opscope.hooks.trace import Trace
+
+
+def compare(
+    a: Trace | str | os.PathLike[str],
+    b: Trace | str | os.PathLike[str],
+    *,
+    mapping: Mapping[str, str] | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> Comparison:
+    """Finds where two traces, or trace files, begin to differ by more than rounding explains.
+
+    print(compare("float32.opscope", "bfloat16.opscope", mapping={"encoder.ln": "encoder.norm"}))
+
+    `mapping` gives B's path for a module of A that was renamed, and covers the modules inside it.
+    `on_progress(done, total)` is called for each pair of records. Raises ValueError if none can be compared.
+    """
+    traces = [each if isinstance(each, Trace) else Trace.load(each) for each in (a, b)]
+    name_a, name_b = ("a trace in memory" if isinstance(each, Trace) else os.fspath(each) for each in (a, b))
+    first, second = Side("A", traces[0], mapping or {}), Side("B", traces[1], {})
+    _check_mapping(mapping or {}, first, second)
+
+    partners = align(first, second)
+    matched = set(partners), {record.id for record in partners.values()}
+    partners |= stand_ins(first, second, partners)
+    pairs = []
+    for pair in Walk(first, second, partners):
+        pairs.append(pair)
+        if on_progress:
+            on_progress(len(pairs), len(partners))
+    if all(pair.status == "unchecked" for pair in pairs):
+        raise ValueError(
+            f"no record of A ({_outline(first)}) can be compared with one of B ({_outline(second)}). "
+            "Capture the same steps with the same filters, and give a mapping for renamed modules."
+        )
+
+    sides = first, second
+    unmatched = [
+        (side.label, record)
+        for side, ids in zip(sides, matched, strict=True)
+        for record in side.records
+        if record.id not in ids
+    ]
+    notes = _notes_on_modules(first, second)
+    for side, trace in zip(sides, traces, strict=True):
+        notes += [f"{side.label}: {note}" for note in trace.notes]
+    if any(pair.result and pair.result.distance.estimated for pair in pairs):
+        notes.append("Errors are estimated from summaries. Capture both runs with tensors for exact ones.")
+    return Comparison((name_a, name_b), findings(first, second, pairs), pairs, unmatched, notes)
+
+
+def _check_mapping(mapping: Mapping[str, str], a: Side, b: Side) -> None:
+    for side, paths in ((a, mapping.keys()), (b, mapping.values())):
+        modules = list(dict.fromkeys(record.module for record in side.records if record.module))
+        for path in filter(None, paths):
+            if not any(f"{module}.".startswith(f"{path}.") for module in modules):
+                raise ValueError(
+                    f"the mapping names {path!r}, but {side.label} has no such module. "
+                    f"It has {wording.listing(modules, most=12) or 'none'}."
+                )
+
+
+def _notes_on_modules(a: Side, b: Side) -> list[str]:
+    own, others = (dict.fromkeys(side.module(record) for record in side.records) for side in (a, b))
+    lone = [[path for path in one if path and path not in two] for one, two in ((own, others), (others, own))]
+    if not all(lone):
+        return []
+    only_a, only_b = map(wording.listing, lone)
+    return [f"Only A has the modules {only_a}, and only B has {only_b}. Map any that were renamed."]
+
+
+def _outline(side: Side) -> str:
+    steps = [str(step) for step in sorted({record.step for record in side.records})]
+    return wording.count(len(side.records), "record") + f", step {wording.listing(steps)}" * bool(steps)

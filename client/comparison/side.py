@@ -1,0 +1,90 @@
+"""One of the two traces of a comparison, with its names translated and its records linked."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from opscope.hooks.adapters import adapter, provides
+from opscope.hooks.adapters.naming import Naming
+from opscope.hooks.record import FORWARD, Entry, Record
+
+if TYPE_CHECKING:
+    from opscope.hooks.trace import Trace
+
+
+def results_of(record: Record) -> Sequence[Entry | None]:
+    """What a record made: its outputs, or its inputs' gradients."""
+    return record.outputs if record.phase == FORWARD else record.grad_inputs
+
+
+class Side:
+    """`renamed` maps this trace's module paths to the other's. A path's row covers the modules inside it."""
+
+    def __init__(self, label: str, trace: Trace, renamed: Mapping[str, str]) -> None:
+        self.label = label
+        self.records = list(trace)
+        filters = trace.header.get("filters") or {}
+        self.has_gaps = filters.get("level") == "module" or any(
+            filters.get(name) for name in ("ops", "modules", "phases")
+        )
+        """Whether a filter left out ops between the recorded ones."""
+        self.backwards: dict[int, list[Record]] = defaultdict(list)
+        """By the id of their forward record."""
+        self._positions = {record.id: position for position, record in enumerate(self.records)}
+        for record in self.records:
+            if record.forward_id is not None:
+                self.backwards[record.forward_id].append(record)
+        self._modules = {path: _renamed(path, renamed) for path in {r.module for r in self.records}}
+
+    def module(self, record: Record) -> str:
+        return self._modules[record.module]
+
+    def op(self, record: Record) -> str:
+        """A name that the op shares with its in-place form, and with its like in another framework."""
+        return common_name(record).replace("_", "")
+
+    def find(self, record_id: int | None) -> Record | None:
+        return self.records[self._positions[record_id]] if record_id in self._positions else None
+
+    def call_of(self, record: Record) -> Record:
+        """The forward record of a backward one, if the trace has it. Otherwise the record itself."""
+        return self.find(record.forward_id) or record
+
+    def producers(self, entry: Entry) -> list[Record]:
+        return [record for record in map(self.find, entry.producer_ids) if record]
+
+    def neighbours(self, record: Record) -> list[Record | None]:
+        """The records just before and just after."""
+        here = self._positions[record.id]
+        return [self.records[n] if 0 <= n < len(self.records) else None for n in (here - 1, here + 1)]
+
+    def module_ends(self) -> Iterator[Record]:
+        """The forward records after which the run leaves their module, or turns to the backward pass."""
+        for record, following in zip(self.records, [*self.records[1:], None], strict=True):
+            if record.phase != FORWARD:
+                continue
+            inside = following and f"{following.module}.".startswith(f"{record.module}.".lstrip("."))
+            if not following or not inside or following.phase != FORWARD:
+                yield record
+
+
+def common_name(record: Record) -> str:
+    """PyTorch's name for the op, without the marks of an in-place or a foreach form."""
+    return _common_name(record.framework, record.op)
+
+
+@functools.lru_cache(maxsize=4096)
+def _common_name(framework: str, op: str) -> str:
+    names = adapter(framework, Naming).ops if provides(framework, Naming) else {}
+    return names.get(op, op).lower().strip("_").removeprefix("foreach_")
+
+
+def _renamed(path: str, renamed: Mapping[str, str]) -> str:
+    parts = path.split(".") if path else []
+    for length in range(len(parts), -1, -1):
+        if (prefix := ".".join(parts[:length])) in renamed:
+            return ".".join(filter(None, [renamed[prefix], *parts[length:]]))
+    return path
