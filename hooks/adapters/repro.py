@@ -18,8 +18,9 @@ class Repro(Part):
     imports: str
     """Lines that import the framework, and `load_file` from the module of safetensors that suits it."""
     functions: str
-    """Source that may use `np` and `DEVICE`, and defines:
+    """Source that may use `np`, `pkgutil` and `DEVICE`, and defines:
 
+    - `find(name)`: the callable that a record's `function` names.
     - `tensor(stored, dtype, shape, strides)`: a tensor on the device. `stored` came from `load_file`, and
       has the elements in row-major order, perhaps as bytes. An axis of stride 0 is stored with length 1.
     - `as_numpy(tensor)`: its elements, in a dtype that NumPy has and that holds them exactly.

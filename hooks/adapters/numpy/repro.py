@@ -7,6 +7,9 @@ ADAPTER = Repro(
 from safetensors.numpy import load_file
 """,
     functions="""\
+find = pkgutil.resolve_name
+
+
 def dtype_named(name):
     return np.dtype(name if name in np.sctypeDict else pkgutil.resolve_name(f"ml_dtypes.{name}"))
 

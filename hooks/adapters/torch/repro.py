@@ -8,6 +8,9 @@ import torch
 from safetensors.torch import load_file
 """,
     functions="""\
+find = pkgutil.resolve_name
+
+
 def tensor(stored, dtype, shape, strides):
     dtype = getattr(torch, dtype)
     if 0 in shape:
