@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import linecache
 from dataclasses import dataclass, field
 from typing import Literal
 
 from opscope.hooks.op_call import Array, OpCall
 
-Kind = Literal["wrong", "nonfinite", "lossy"]
+Kind = Literal["wrong", "nonfinite", "lossy", "diverged"]
 Role = Literal["output", "changed", "grad_input"]
 
 
@@ -91,6 +92,8 @@ class Finding:
     """For `wrong`: the error as a multiple of the allowance. Finite; None for a NaN or a wrong integer."""
     repeats: tuple[Verdict, ...] = ()
     """The other records that show the same fault."""
+    source: tuple[tuple[int, str], ...] = ()
+    """The numbered lines around `line`."""
     evidence: Evidence | None = field(default=None, repr=False, compare=False)
     """None if its tensors were too large to send."""
 
@@ -105,7 +108,30 @@ class Outcome:
     """One per record, in execution order."""
     unchecked: list[Unchecked] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    device: str = ""
+    last_op: str = ""
+    """If the run ended early: the record that was running or ran last, and where."""
 
     @property
     def checked(self) -> int:
         return len(self.verdicts) - len(self.unchecked)
+
+
+@dataclass(slots=True)
+class Update:
+    """What has changed in an `Outcome`. Findings go by a number, since a later op may clear one."""
+
+    verdicts: list[Verdict] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    findings: dict[int, Finding] = field(default_factory=dict)
+    repeats: list[tuple[int, Verdict]] = field(default_factory=list)
+    standing: list[int] | None = None
+    """The findings that hold now, in order. None if they are the same as before."""
+    last_op: str = ""
+
+
+def source_around(file: str, line: int) -> tuple[tuple[int, str], ...]:
+    """The numbered lines near `line`. Empty if this host does not have the file."""
+    near = list(enumerate(linecache.getlines(file), 1))[max(line - 4, 0) : line + 3]
+    return tuple((number, text.rstrip()) for number, text in near)

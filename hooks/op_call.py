@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,9 +28,9 @@ class OpCall:
     function: str
     """The qualified name of the function that was called."""
     template: Any
-    """Its arguments as the record keeps them, with a slot for each of `inputs`."""
+    """`(args, kwargs)` as the record keeps them, with a slot for each of `inputs`."""
     inputs: list[Array]
-    """The forward inputs as they were before the call, with their strides."""
+    """The forward inputs as they were before the call, with their axes in the same order in memory."""
     requires_grad: list[bool] = field(default_factory=list)
     """For a backward call: which of `inputs` get a gradient."""
     grad_outputs: list[Array | None] | None = None
@@ -39,10 +39,22 @@ class OpCall:
     """Those of the forward outputs on the device."""
     precision: Mapping[str, Any] = field(default_factory=dict)
     """The record's precision settings."""
+    changes: tuple[int, ...] = ()
+    """The positions of the inputs that it writes to. They are the outputs of an op that returns no tensor."""
+    repeats: Mapping[int, int] = field(default_factory=dict)
+    """For an input that is the very tensor of an earlier position, that position, where its gradient is."""
+    strides: Sequence[tuple[int, ...]] = ()
+    grad_strides: Sequence[tuple[int, ...] | None] = ()
+    """Those of `inputs` and `grad_outputs` on the device, in elements. Empty if they are the arrays' own."""
 
     @property
     def backward(self) -> bool:
         return self.grad_outputs is not None
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        """What the template has for a parameter that may be passed either way."""
+        args, kwargs = self.template
+        return args[position] if position < len(args) else kwargs.get(name, default)
 
     def mapped(self, change: Callable[[Array], Array]) -> OpCall:
         """This call with `change` applied to every array that goes into it."""

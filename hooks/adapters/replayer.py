@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from opscope.hooks.adapters import Part
-from opscope.hooks.judge.op_table import Traits, traits_of
+from opscope.hooks.judge.op_table import RANDOM, Traits, traits_of
 from opscope.hooks.op_call import OpCall, Results
 
-RANDOM = "random"
+__all__ = ["NO_KERNEL", "OPAQUE", "RANDOM", "REFERENCE_FAILED", "NoReference", "Replayer", "named"]
+
 NO_KERNEL = "no float64 kernel"
 OPAQUE = "custom op with no reference"
 REFERENCE_FAILED = "the reference failed"
@@ -53,3 +55,13 @@ class Replayer(Part, ABC):
     def rerun(self, call: OpCall, device: str) -> Results:
         """Runs a call from `without_dropout` on the worker's device, leaving the random state as it was."""
         raise NoReference(RANDOM)
+
+
+def named(call: OpCall) -> Any:
+    """What `call.function` names, if that is part of the call's framework. Imports nothing else."""
+    if call.function.partition(".")[0] != call.framework:
+        raise NoReference(OPAQUE)
+    try:
+        return pkgutil.resolve_name(call.function)
+    except (ImportError, AttributeError, ValueError):
+        raise NoReference(OPAQUE, f"plain {call.framework} has no {call.function}") from None

@@ -7,45 +7,132 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
+RANDOM = "random"
+UNINITIALISED = "uninitialised memory"
+NOT_UNIQUE = "more than one right answer"
+
 
 @dataclass(frozen=True, slots=True)
 class Traits:
+    # How it is replayed.
     skip: str = ""
-    """Why it is never replayed."""
-    ignored: tuple[int, ...] = ()
-    """Outputs that are workspace, with no right value."""
-    moves: bool = False
-    """It only moves values, so a replay in their own dtype gives the same bits."""
-    pointwise: bool = False
-    """Each result is rounded once from a few inputs, so large neighbours excuse no error."""
-    casts: bool = False
+    """Why it never is."""
     drops: bool = False
     """It has dropout inside, and is judged on a rerun without."""
-    masks: bool = False
-    """It zeroes a random choice of elements, and scales the others alike."""
     engine: str = ""
     """The precision setting that may round its inputs, as TF32 does: `matmul` or `conv`."""
+
+    # How much error it is allowed.
+    moves: bool = False
+    """It only moves or picks values, so a replay in their own dtype gives the same bits."""
+    gathers: bool = False
+    """It may move one value to many places, so its backward is a sum."""
+    casts: bool = False
+    pointwise: bool = False
+    """Each result is rounded once from a few inputs, so large neighbours excuse no error."""
+    cancels: bool = False
+    """Its usual formula adds 1 to something, so a tiny result is only as good as 1 is."""
+    resamples: bool = False
+    """It computes coordinates, whose rounding grows with the size of the image."""
+
+    # Which of its results are not unique.
+    ignored: tuple[int, ...] = ()
+    """Outputs that are workspace, with no right value."""
     ties: bool = False
     """It picks among elements, and any of several equal ones is right."""
+    axis: int | None = None
+    """With `ties`: the position of the argument that names the axis. None for pooling."""
+    ranks: bool = False
+    """With `ties`: it picks no element twice."""
     signs: bool = False
     """Its vectors are right with either sign."""
-    loose: str = ""
-    """Why a result that differs from the replay's may be right too."""
+    loose: tuple[int, ...] = ()
+    """Outputs that may differ from the replay's and be right too, as may the gradients then."""
+
+    # What becomes of a NaN or Inf that goes in.
     selects: bool = False
-    """A NaN or Inf that does not come out of it was left behind on purpose."""
+    """One that does not come out was left behind on purpose."""
     saturates: bool = False
     """It gives the same for an infinite input as for a very large one."""
+    explodes: bool = False
+    """It overflows on ordinary inputs, and formulas divide by it knowing that."""
     inspects: bool = False
     """It looks at a tensor without using it up."""
-    adds: bool = False
-    """It adds to its first argument."""
-    counts: bool = False
-    """It is a way to compute positions."""
     unscales: bool = False
     """It is a gradient scaler's check for overflows."""
 
+    # How it can lose information.
+    adds: bool = False
+    """It adds to its first argument."""
+    counts: bool = False
+    """It is a way to compute positions, or other whole numbers."""
 
-_ROWS: list[tuple[str, dict[str, Any]]] = []
+
+_VIEWS = """
+    view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand_dims transpose permute t T
+    mT H mH adjoint swapaxes swapdims movedim moveaxis narrow select split split_with_sizes tensor_split chunk
+    hsplit vsplit dsplit unbind contiguous clone detach data cpu cuda npu mlu xpu pin_memory real imag conj
+    resolve_* view_as_* atleast_?d cat concat concatenate stack hstack vstack dstack column_stack flip fliplr
+    flipud roll rot90 tril triu diag diagonal diag_embed pixel_shuffle pixel_unshuffle channel_shuffle zero
+    zeros zeros_like new_zeros ones ones_like new_ones eye neg negative abs absolute sign floor ceil trunc relu
+"""
+_GATHERS = """
+    getitem index_select gather take take_along_* embedding expand expand_as broadcast_* repeat
+    repeat_interleave tile pad unfold meshgrid masked_select masked_fill masked_scatter index_fill index_copy
+    where fill full full_like new_full clamp clamp_m?? clip maximum minimum fmax fmin nan_to_num
+"""
+_CASTS = "to type type_as astype cast half bfloat16 float double int long short char byte copy setitem"
+_CONSTRUCTORS = "tensor as_tensor asarray new_tensor scalar_tensor"
+_ARITHMETIC = "add sub subtract rsub mul multiply div divide true_divide pow square addcmul addcdiv lerp"
+_FUNCTIONS = """
+    sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh asin acos atan atan2 asinh
+    acosh atanh arc* erf erfc erfinv logit xlogy hypot round frac fmod remainder floor_divide leaky_relu relu6
+    hardtanh threshold softsign hardshrink softshrink eq ne lt le gt ge
+"""
+_ACTIVATIONS = """
+    gelu silu mish elu selu celu softplus sigmoid tanh logsigmoid log_sigmoid tanhshrink hardswish hardsigmoid
+    *ndtr logaddexp logaddexp2
+"""
+_LOSSES = "*cross_entropy* *log_softmax *logsumexp logcumsumexp *soft_margin_loss ctc_loss cosine_*"
+_PRODUCTS = """
+    linear bilinear matmul mm bmm mv addmm addmv addbmm baddbmm einsum tensordot inner dot *multi_dot
+    *matrix_power cdist *attention* *transformer*
+"""
+_RECURRENT = "lstm gru rnn_tanh rnn_relu"
+_EXTREMES = "max min amax amin aminmax argmax argmin median nanmedian mode cummax cummin sort argsort"
+
+_ROWS: list[tuple[str, dict[str, Any]]] = [
+    ("rand rand_like randn* randint* randperm bernoulli multinomial normal uniform *_normal", {"skip": RANDOM}),
+    ("*_uniform random poisson exponential geometric cauchy gumbel_softmax orthogonal", {"skip": RANDOM}),
+    ("empty empty_* new_empty* resize resize_as", {"skip": UNINITIALISED}),
+    ("as_strided* set", {"skip": "reads memory outside its inputs"}),
+    ("amp_*", {"skip": "gradient scaling"}),
+    ("amp_foreach_non_finite_check_and_unscale", {"unscales": True}),
+    (f"scaled_dot_product_attention {_RECURRENT}", {"drops": True}),
+    (_PRODUCTS, {"engine": "matmul"}),
+    (f"conv?d conv_transpose?d convolution {_RECURRENT} *_cell", {"engine": "conv"}),
+    (f"{_VIEWS} {_GATHERS} {_CASTS} {_CONSTRUCTORS}", {"moves": True, "pointwise": True, "selects": True}),
+    (f"{_GATHERS} {_CASTS}", {"gathers": True}),
+    (f"{_CASTS} {_CONSTRUCTORS}", {"casts": True}),
+    (f"{_ARITHMETIC} {_FUNCTIONS} {_ACTIVATIONS}", {"pointwise": True}),
+    (f"{_ACTIVATIONS} {_LOSSES}", {"cancels": True, "saturates": True}),
+    ("interpolate upsample* grid_sample*", {"resamples": True}),
+    ("native_batch_norm* cudnn_batch_norm", {"ignored": (1, 2, 3)}),
+    (f"{_EXTREMES} topk kthvalue *max_pool*", {"ties": True, "selects": True}),
+    (_EXTREMES, {"axis": 1}),
+    ("topk kthvalue", {"axis": 2}),
+    ("sort argsort topk", {"ranks": True}),
+    ("svd linalg_svd", {"signs": True, "loose": (0, 2)}),
+    ("eigh linalg_eigh", {"signs": True, "loose": (1,)}),
+    ("qr linalg_qr", {"signs": True, "loose": (0,)}),
+    ("*eig *eigvals *lu_factor* lu linalg_lu *ldl_factor* geqrf *lstsq lobpcg", {"loose": (0, 1, 2, 3)}),
+    ("nansum nanmean nll_loss index_put scatter relu6 hardtanh threshold", {"selects": True}),
+    ("*softmax softmin exp exp2 expm1 erf erfc atan *attention*", {"saturates": True}),
+    ("exp exp2 expm1 cosh", {"explodes": True}),
+    ("isnan isinf isfinite isneginf isposinf isclose eq ne lt le gt ge any all *_like new_*", {"inspects": True}),
+    ("add sub subtract addcmul addcdiv lerp fused_*", {"adds": True}),
+    ("arange linspace cumsum add sub subtract rsub mul multiply pow square sum matmul mm bmm", {"counts": True}),
+]
 
 
 @cache

@@ -1,0 +1,167 @@
+"""Calling PyTorch's ops again: on the CPU as a reference, or on the device without dropout."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opscope.hooks.adapters.replayer import OPAQUE, RANDOM, NoReference, Replayer, named
+from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
+from opscope.hooks.arguments import Constant, Opaque, fill, leaves
+from opscope.hooks.judge.op_table import Traits, traits_of
+from opscope.hooks.op_call import OpCall, Results
+
+NO_DROPOUT = 1e-30
+"""A probability that drops nothing. An exact 0 would have PyTorch choose another kernel than the one in doubt."""
+
+_NARROWING = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float)
+_TRANSFERS = frozenset(f"torch.Tensor.{name}" for name in ("cuda", "npu", "mlu", "xpu", "pin_memory"))
+_NAMESPACES = ("torch.ops.aten.", "torch.ops.prims.")
+
+
+class TorchReplayer(Replayer):
+    def traits(self, call: OpCall) -> Traits:
+        if call.function.startswith("torch.ops.") and not call.function.startswith(_NAMESPACES):
+            return Traits()
+        return traits_of(call.op)
+
+    def resolve(self, call: OpCall) -> Callable[..., Any]:
+        if call.function in _TRANSFERS:
+            return lambda tensor, *_, **__: tensor.clone()
+        if any(isinstance(leaf, Opaque) and leaf.type_name.endswith("Generator") for leaf in leaves(call.template)):
+            raise NoReference(RANDOM)
+        found = named(call)
+        if inspect.isclass(found) and issubclass(found, torch.autograd.Function):
+            raise NoReference(OPAQUE)
+        function: Callable[..., Any] = found if callable(found) else operator.attrgetter(call.function.split(".")[-1])
+        return function
+
+    def replay(self, function: Callable[..., Any], call: OpCall, *, wide: bool, noise: float = 0) -> Results:
+        if wide and function in _NARROWING:
+            function = torch.Tensor.double
+        if _dropout(call) == NO_DROPOUT:
+            call = _with_dropout(call, 0.0)
+        default = next((name for name in call.output_dtypes if name in ("float16", "bfloat16", "float64")), "float32")
+        torch.set_default_dtype(TENSORS.dtype_of("float64" if wide else default))
+        if not noise:
+            _GENERATOR.manual_seed(0)  # So the noisy replays that follow are the same each time.
+        before = torch.get_rng_state()
+        try:
+            with _Noise(noise) if noise else contextlib.nullcontext():
+                results = _run(function, call, "cpu", wide)
+        finally:
+            torch.set_default_dtype(torch.float32)
+        if not torch.equal(before, torch.get_rng_state()):
+            raise NoReference(RANDOM)
+        return results
+
+    def without_dropout(self, call: OpCall) -> OpCall | None:
+        return _with_dropout(call, NO_DROPOUT) if _dropout(call) else None
+
+    def rerun(self, call: OpCall, device: str) -> Results:
+        with _as_recorded(call, torch.device(device)):
+            return _run(self.resolve(call), call, device, wide=False)
+
+
+def _run(function: Callable[..., Any], call: OpCall, device: str, wide: bool) -> Results:
+    def resolve(constant: Constant) -> Any:
+        if constant.kind == "device":
+            return torch.device(device)
+        value = getattr(torch, constant.name.removeprefix("torch."))
+        if wide and isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+            return torch.complex128 if value.is_complex else torch.float64
+        return value
+
+    sources = [TENSORS.from_numpy(array).to(device) for array in call.inputs]
+    for source, wanted in zip(sources, call.requires_grad, strict=False):
+        source.requires_grad_(wanted and call.backward)
+    with torch.set_grad_enabled(call.backward):
+        # Autograd refuses to write to a leaf.
+        tensors = [s.clone() if call.backward and n in call.changes else s for n, s in enumerate(sources)]
+        args, kwargs = fill(call.template, [tensors[call.repeats.get(n, n)] for n in range(len(tensors))], resolve)
+        if kwargs.get("device") is not None:
+            kwargs["device"] = device
+        if function is torch.Tensor.to:
+            args = [device if isinstance(given, str | int) and n == 1 else given for n, given in enumerate(args)]
+        kwargs.pop("pin_memory", None)
+        returned = [leaf for leaf in leaves(function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+    changed = {position: tensors[call.repeats.get(position, position)] for position in call.changes}
+    outputs = returned or list(changed.values())
+    if call.grad_outputs is None:
+        arrays = {position: TENSORS.to_numpy(tensor) for position, tensor in changed.items()}
+        return Results([TENSORS.to_numpy(output) for output in outputs], arrays)
+
+    flowing = [(o, g) for o, g in zip(outputs, call.grad_outputs, strict=True) if g is not None and o.requires_grad]
+    wanted_sources = [source for source in sources if source.requires_grad]
+    weights = [TENSORS.from_numpy(gradient).to(device, output.dtype) for output, gradient in flowing]
+    gradients = iter(torch.autograd.grad([output for output, _ in flowing], wanted_sources, weights, allow_unused=True))
+    found = [next(gradients) if source.requires_grad else None for source in sources]
+    return Results([None if gradient is None else TENSORS.to_numpy(gradient.to_dense()) for gradient in found])
+
+
+def _dropout_place(call: OpCall) -> tuple[int, str] | None:
+    """The position and the name of the call's dropout probability."""
+    if not traits_of(call.op).drops:
+        return None
+    if call.op == "scaled_dot_product_attention":
+        return 4, "dropout_p"
+    return next(((n, "dropout") for n, given in enumerate(call.template[0]) if isinstance(given, float)), None)
+
+
+def _dropout(call: OpCall) -> Any:
+    place = _dropout_place(call)
+    return call.argument(*place) if place else None
+
+
+def _with_dropout(call: OpCall, probability: float) -> OpCall:
+    place = _dropout_place(call)
+    assert place
+    (position, name), (args, kwargs) = place, call.template
+    if position < len(args):
+        return replace(call, template=((*args[:position], probability, *args[position + 1 :]), kwargs))
+    return replace(call, template=(args, {**kwargs, name: probability}))
+
+
+@contextlib.contextmanager
+def _as_recorded(call: OpCall, device: torch.device) -> Iterator[None]:
+    """The recorded call's autocast, and nothing else of the program's state. The random state is put back."""
+    lowered = call.precision.get("autocast")
+    devices = [] if device.type == "cpu" else [device]
+    with (
+        torch.inference_mode(False),
+        torch.random.fork_rng(devices, device_type=device.type),
+        torch.autocast(device.type, TENSORS.dtype_of(lowered) if lowered else None, bool(lowered), False),
+        # A checkpointed region would count the tensors that the rerun saves as its own.
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+    ):
+        yield
+
+
+class _Noise(TorchDispatchMode):
+    """Scales each result of each ATen op by 1 ± `size`, as storing it in a narrow dtype could."""
+
+    def __init__(self, size: float) -> None:
+        super().__init__()
+        self._size = max(size, 2.0**-52)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = func.overloadpacket.__name__
+        if func.is_view or name in ("_unsafe_view", "_to_copy") or traits_of(name).moves or traits_of(name).ties:
+            return result
+        for tensor in leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.float64, torch.complex128):
+                signs = torch.randint(2, tensor.shape, generator=_GENERATOR, dtype=torch.float64)
+                tensor.mul_(signs.mul_(2 * self._size).add_(1 - self._size))
+        return result
+
+
+_GENERATOR = torch.Generator()
+ADAPTER = TorchReplayer()

@@ -1,0 +1,169 @@
+"""How far each element of a result may be from the float64 replay, and how far it is.
+
+An element's allowance is the sum of
+- rounding: two steps of its own dtype;
+- accumulation: what a float32 accumulator loses, which grows with the root of the number of terms;
+- conditioning: a few times its spread, which is how far it moves when the inputs move by one rounding.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from opscope.hooks.judge.op_table import Traits
+from opscope.hooks.judge.pair import Pair
+from opscope.hooks.judge.precision import FLOAT32_EPS, MASK_LEVEL, limits_of, wide_dtype
+from opscope.hooks.judge.tolerance import Tolerance
+from opscope.hooks.op_call import Array, OpCall
+
+_ROUNDING_STEPS = 2.0
+_HALF_STEP = 0.5 + 2**-7  # A cast may go through float32, and so round twice.
+_FEW_TERMS = 16.0
+_MOST_GROWTH = 512.0
+_SPREADS_POINTWISE = 3.0
+_SPREADS = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """The factors of the terms that make up each element's allowance."""
+
+    relative: float
+    absolute: float
+    neighbours: float = 0.0
+    """Of the size of the element's row: a sum that cancels keeps the error of the sums beside it."""
+    spreads: float = 0.0
+    strict: bool = False
+    """Whether a NaN or Inf of the replay must be matched."""
+    poisoned: bool = False
+    """Whether a NaN or Inf went in, which kernels may spread further than the replay does."""
+
+    @classmethod
+    def stated(cls, tolerance: Tolerance) -> Allowance:
+        return cls(tolerance.rtol, tolerance.atol, strict=True)
+
+    def of(self, expected: Array, spread: Array | None) -> Array:
+        """The allowance of each element of some rows."""
+        allowed: Array = np.abs(expected).astype(np.float64, copy=False)
+        floor = self.absolute + self.neighbours * _row_size(allowed) if self.neighbours else self.absolute
+        allowed *= self.relative
+        allowed += floor
+        if spread is not None:
+            # A few replays may by chance leave one element still. Its row tells what it could have done.
+            allowed += self.spreads * (np.maximum(spread, _row_size(spread) / 2) if self.neighbours else spread)
+        return allowed
+
+
+class Errors(NamedTuple):
+    highest: float
+    """As a multiple of the element's allowance. Infinite for a NaN or Inf that should not be there."""
+    outside: int
+    nonfinite: bool
+    """Whether there is any NaN or Inf, right or wrong."""
+
+
+def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allowance:
+    """For a result that rounds. `eps` is the call's working precision."""
+    limits = limits_of(pair.got.dtype)
+    assert limits
+    strict = traits.pointwise and not call.backward and pair.got.dtype.kind != "c"
+    if traits.moves and not call.backward:
+        return Allowance(_HALF_STEP * limits.eps, limits.least, strict=strict)
+
+    accumulator = min(eps, FLOAT32_EPS)
+    summed = not traits.pointwise or any(pair.got.size < array.size for array in _sources(call))
+    growth = _FEW_TERMS + (min(math.sqrt(_terms(call, pair)), _MOST_GROWTH) if summed else 0)
+    if traits.resamples:
+        growth += 4 * max(max(array.shape, default=1) for array in (pair.got, *_sources(call)))
+    absolute = _ROUNDING_STEPS * limits.least + (0 if summed else (growth * accumulator + eps / 2) * _typical(pair))
+    if traits.cancels:
+        absolute += 4 * accumulator * _unit(call)
+    return Allowance(
+        relative=_ROUNDING_STEPS * max(eps, limits.eps) + growth * accumulator,
+        absolute=absolute,
+        neighbours=growth * accumulator if summed else 0.0,
+        spreads=(_SPREADS if summed else _SPREADS_POINTWISE) + growth * accumulator / eps / 2,
+        strict=strict,
+    )
+
+
+def errors_of(pair: Pair, allowance: Allowance, spread: Array | None = None) -> Errors:
+    """`spread` is in the pair's rows."""
+    got, expected = pair.rows(pair.got), pair.rows(pair.expected)
+    highest, outside, nonfinite = 0.0, 0, False
+    for block in pair.blocks():
+        allowed = allowance.of(expected[block], None if spread is None else spread[block])
+        ratios = _distance(got[block], expected[block])
+        ratios /= allowed
+        if not (top := ratios.max()) <= 1:
+            nonfinite = nonfinite or not np.isfinite(got[block]).all()
+            ratios = error_ratios(got[block], expected[block], allowed, allowance)
+            top = ratios.max()
+            outside += np.count_nonzero(ratios > 1)
+        highest = max(highest, float(top))
+    return Errors(highest, int(outside), nonfinite)
+
+
+def error_ratios(got: Array, expected: Array, allowed: Array, allowance: Allowance) -> Array:
+    """Each element's error as a multiple of its allowance, with NaN and Inf given their due."""
+    limits = limits_of(got.dtype)
+    largest = limits.largest if limits else math.inf
+    distance = _distance(got, expected)
+    ratios = np.where(distance == 0, 0, np.minimum(distance / allowed, np.finfo(np.float64).max))
+    wide = got.astype(wide_dtype(got))
+    finite, defined = np.isfinite(wide), np.isfinite(expected)
+    too_large = np.abs(expected) + allowed > largest
+    # Most 8-bit floats have no Inf: they overflow to NaN, or stop at their largest value.
+    no_inf = got.itemsize == 1
+    overflows = too_large & (
+        (np.isinf(wide) & ~(wide.real * expected.real < 0)) | (no_inf & ~(np.abs(wide) < largest))
+    )
+    alike = overflows | (np.isnan(wide) & np.isnan(expected))
+    excused = np.where(defined, allowance.poisoned, not allowance.strict)
+    return np.where(alike, 0, np.where(finite & defined, ratios, np.where(excused, 0, np.inf)))
+
+
+def _distance(got: Array, expected: Array) -> Array:
+    difference = got.astype(wide_dtype(expected if expected.dtype.kind == "c" else got))
+    difference -= expected
+    distance: Array = np.abs(difference, out=None if difference.dtype.kind == "c" else difference)
+    return distance
+
+
+def _row_size(sizes: Array) -> Array:
+    """The root mean square of each row, without the masks and the NaNs among its elements."""
+    squares = np.einsum("ij,ij->i", sizes, sizes)
+    if not squares.max() < MASK_LEVEL**2:
+        typical = np.quantile(np.nan_to_num(sizes[:, :256]), 0.1, axis=1, keepdims=True)
+        sizes = np.where(sizes < np.maximum(-MASK_LEVEL * 0.9, typical * 1e3), sizes, 0)
+        squares = np.nan_to_num(np.einsum("ij,ij->i", sizes, sizes), posinf=0)
+    size: Array = np.sqrt(squares / sizes.shape[1])[:, None]
+    return size
+
+
+def _sources(call: OpCall) -> list[Array]:
+    return [array for array in call.grad_outputs or () if array is not None] or call.inputs
+
+
+def _terms(call: OpCall, pair: Pair) -> float:
+    """Roughly how many terms are summed into one element, at most."""
+    arrays = (*call.inputs, *_sources(call))
+    return max((max([*array.shape, array.size / pair.got.size]) for array in arrays), default=1)
+
+
+def _typical(pair: Pair) -> float:
+    sizes = np.abs(pair.sample[1])
+    sizes = sizes[sizes < -MASK_LEVEL * 0.9]
+    return float(np.partition(sizes, sizes.size // 2)[sizes.size // 2]) if sizes.size else 0.0
+
+
+def _unit(call: OpCall) -> float:
+    """What the 1 in an op's formula has become in its result."""
+    if not call.backward:
+        return 1.0
+    sizes = np.abs(_sources(call)[0].ravel(order="K")[:4096].astype(np.complex128))
+    return float(sizes[np.isfinite(sizes)].max(initial=0))
