@@ -31,9 +31,7 @@ class RequestFuture(Future[Any]):
     _started = False
     _withdrawn = False
 
-    def __init__(
-        self, withdraw: Callable[[RequestFuture], None], call_back: Callable[[Callable[[], object]], None]
-    ) -> None:
+    def __init__(self, withdraw: Callable[[], None], call_back: Callable[[Callable[[], object]], None]) -> None:
         super().__init__()
         self._withdraw = withdraw
         self._call_back = call_back
@@ -49,8 +47,16 @@ class RequestFuture(Future[Any]):
             first, self._withdrawn = not self._withdrawn, True
         if first:
             self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
-            self._withdraw(self)
+            self._withdraw()
         return True
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Ctrl-C while this waits cancels the request."""
+        try:
+            return super().result(timeout)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         super().add_done_callback(lambda future: self._call_back(lambda: fn(future)))

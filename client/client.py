@@ -1,0 +1,159 @@
+"""The client: an executor whose workers are devices."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+import weakref
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
+
+from opscope.broker.address import default_file
+from opscope.client.cluster import LocalCluster
+from opscope.client.errors import BrokerLost
+from opscope.client.exchange import Options
+from opscope.client.future import RequestFuture
+from opscope.client.jobs import Jobs
+from opscope.client.request import Request, Target
+from opscope.client.session import Session
+from opscope.client.snapshot import Reference
+
+_UNCHANGED: Any = object()
+_LONGEST_SELECTOR = 256
+
+
+class WorkerInfo(NamedTuple):
+    device: str
+    host: str
+    pid: int | None
+    """None while the device's worker is starting."""
+    busy: bool
+
+
+class Client(Jobs, Executor):
+    """Runs work on a pool of devices. Any thread may use it.
+
+        with Client() as client:
+            print(client.run("numpy.add", 1, 2))
+
+    `address` is an endpoint or the path of a connection file. Without one it uses `OPSCOPE_ADDRESS`, else
+    the user's running cluster, else a private cluster that ends with the client.
+    """
+
+    def __init__(self, address: str | os.PathLike[str] | None = None) -> None:
+        self._session = _open(address)
+        self._options = Options()
+        self._origin: Client | None = None  # The client that this one was made from, by `options`.
+        weakref.finalize(self, self._session.close, False)
+
+    def submit(self, target: Target | Reference, /, *args: Any, **kwargs: Any) -> RequestFuture:  # type: ignore[override]
+        """Sends `target(*args, **kwargs)` to a device. Later changes to the arguments have no effect."""
+        return self._send(Request("run", target, args, kwargs))  # type: ignore[arg-type]
+
+    def run(self, target: Target | Reference, /, *args: Any, **kwargs: Any) -> Any:
+        """As `submit(...).result()`, and quicker."""
+        return self._session.run(Request("run", target, args, kwargs), self._options)  # type: ignore[arg-type]
+
+    def options(
+        self,
+        *,
+        device: str | None = _UNCHANGED,
+        timeout: float | None = _UNCHANGED,
+        retries: int = _UNCHANGED,
+        fresh: bool = _UNCHANGED,
+    ) -> Client:
+        """A view of this client whose requests have other options. Closing the view closes nothing.
+
+        `device` is a kind (`cuda`), a device (`cuda:2`) or `host/cuda:2`. `timeout` is in seconds from the
+        start on the device. `retries` is how often a request may run again after its worker or the broker was
+        lost. `fresh` runs each request in a process that runs no other.
+        """
+        given = {"device": device, "timeout": timeout, "retries": retries, "fresh": fresh}
+        view = copy.copy(self)
+        view._origin = self._origin or self
+        view._options = _changed(self._options, {k: v for k, v in given.items() if v is not _UNCHANGED})
+        return view
+
+    def put(self, value: object) -> Reference:
+        """A reference to a copy of `value`, which goes to each worker once however often it is used."""
+        return self._session.put(value)
+
+    def workers(self) -> list[WorkerInfo]:
+        workers = self._session.status()["workers"]
+        return [WorkerInfo(*(worker[name] for name in WorkerInfo._fields)) for worker in workers]
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """As for any executor: `cancel_futures` cancels the requests that have not started."""
+        if self._origin:
+            return
+        if cancel_futures:
+            for future in self._session.futures():
+                if not future.running():
+                    future.cancel()
+        try:
+            self._session.close(wait)
+        except KeyboardInterrupt:
+            self._abort()
+            raise
+
+    def close(self) -> None:
+        """Waits for the pending requests, then leaves the cluster."""
+        self.shutdown()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:  # type: ignore[override]
+        """After an exception, Ctrl-C included, pending requests are cancelled and not waited for."""
+        if kind and not self._origin:
+            self._abort()
+        self.shutdown()
+
+    def __repr__(self) -> str:
+        return f"<Client of {self._session.address}>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError("a Client cannot leave its process")
+
+    def __copy__(self) -> Client:
+        view = object.__new__(type(self))
+        vars(view).update(vars(self))
+        return view
+
+    def _send(self, request: Request) -> RequestFuture:
+        return self._session.submit(request, self._options)
+
+    def _abort(self) -> None:
+        # The last first, so that a device that is freed finds nothing of this client's to start.
+        for future in reversed(self._session.futures()):
+            future.cancel()
+
+
+def _open(address: str | os.PathLike[str] | None) -> Session:
+    if address is not None:
+        return Session(os.fspath(address), lambda: None)
+    if named := os.environ.get("OPSCOPE_ADDRESS"):
+        return Session(named, lambda: None)
+    if default_file().exists():
+        try:
+            return Session(str(default_file()), lambda: None)
+        except BrokerLost:  # The file of a cluster that was killed.
+            pass
+    cluster = LocalCluster()
+    try:
+        return Session(cluster.address, cluster.close)
+    except BaseException:
+        cluster.close()
+        raise
+
+
+def _changed(options: Options, given: dict[str, Any]) -> Options:
+    device = given.get("device", options.selector) or ""
+    timeout = given.get("timeout", options.timeout)
+    retries = given.get("retries", options.retries)
+    if not isinstance(device, str) or len(device) > _LONGEST_SELECTOR or not device.isprintable():
+        raise ValueError(f"device is {device!r}; give a name such as 'cuda', 'cuda:2' or 'host/cuda:2'")
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout is {timeout!r}; give a positive number of seconds, or None")
+    if not isinstance(retries, int) or retries < 0:
+        raise ValueError(f"retries is {retries!r}; give a whole number from 0 up")
+    fresh = bool(given.get("fresh", options.fresh))
+    return Options(device.strip(), math.inf if timeout is None else float(timeout), retries, fresh)

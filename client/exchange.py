@@ -1,0 +1,207 @@
+"""A client's side of one request: it answers the worker's notes, and turns the last message into an outcome.
+
+Events and printed text are delivered on a thread of the request's own, and credit goes back only after that.
+So a slow reader slows its own job, and no other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from concurrent.futures import InvalidStateError
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgpack
+
+from opscope.broker import payload, protocol
+from opscope.broker.segments import Segment
+from opscope.client.errors import (
+    DeadlineExceeded,
+    NoSuchDevice,
+    OpscopeError,
+    Overloaded,
+    Refused,
+    RemoteError,
+    WorkerCrashed,
+)
+from opscope.client.future import RequestFuture, RequestInfo
+from opscope.client.packing import Packed
+from opscope.client.request import Request
+from opscope.client.serial import Serial
+from opscope.client.snapshot import Snapshot, needs_of
+from opscope.hooks.codec import decode
+
+if TYPE_CHECKING:
+    from opscope.client.session import Session
+
+_ERRORS = {"deadline": DeadlineExceeded, "no_device": NoSuchDevice, "overloaded": Overloaded, "refused": Refused}
+_FREE_RETRIES = 3  # For uploads that were cut off. There is an end to them: the upload may be what kills.
+
+
+class Options(NamedTuple):
+    selector: str = ""
+    timeout: float = float("inf")
+    retries: int = 0
+    fresh: bool = False
+
+
+class Exchange:
+    future: RequestFuture
+    """Not made for a blocking call that is answered at once."""
+    sent = False
+    delivery: Serial | None = None
+
+    _room: Segment | None = None
+    _room_size = _filled = 0
+    _uploading = False
+    _free_retries = _FREE_RETRIES
+    _chunk_credit = _delivery_credit = 0
+
+    def __init__(self, session: Session, id: int, request: Request, packed: Packed, options: Options) -> None:
+        self.id = id
+        self.needs = needs_of(packed.stored, session) if packed.stored else {}
+        self._references = packed.stored  # So that none is freed for being unreachable.
+        self._session = session
+        self._label = packed.label
+        self._options = options
+        self._retries = options.retries
+        self._on_event, self._on_retry = request.on_event, request.on_retry
+        self._arguments = Snapshot(packed, session.limits, session.pool, session.local, options.retries > 0)
+
+    def submission(self, pack: Callable[[Any], bytes]) -> tuple[Any, ...]:
+        selector, timeout, _, fresh = self._options
+        label = self._label[:200]
+        return (
+            protocol.SUBMIT, self.id, label if label.isascii() else protocol.text(label), selector, timeout,
+            fresh, self._arguments.size, pack(self._arguments.form),
+        )  # fmt: skip
+
+    def hear(self, note: list[Any], data: memoryview | None) -> None:
+        """Handles a note from the worker."""
+        kind = note[0]
+        if kind == payload.EVENT:
+            form = note[1]
+            size = payload.size_of(form) if type(form) is list else form
+            self._deliver(partial(self._take_event, self._parts(form)), size)
+        elif kind == payload.PRINTED:
+            self._deliver(partial(_print, *note[1:]), len(note[2]))
+        elif kind == payload.ASK_ROOM:
+            if not 0 < note[1] <= self._session.limits.request_bytes:
+                raise ValueError("a worker asked for more room than a result may take")
+            self._room = self._session.pool.take(note[1], self._session.local)
+            self._room_size, self._filled = note[1], 0
+            self._session.tell(self.id, (payload.ROOM, self._room.handle))
+        elif kind == payload.CHUNK and self._room and data:
+            self._room.memory[self._filled : self._filled + len(data)] = data
+            self._filled += len(data)
+            self._chunk_credit = self._repay(self._chunk_credit, len(data))
+        elif kind == payload.FETCH:
+            self._session.tell(self.id, (payload.FOUND, self.needs[note[1]].form))
+        elif kind == payload.PULL:
+            _, key, offset = note
+            snapshot = self._arguments if key == payload.ARGUMENTS else self.needs[key]
+            # The last window may have left here without arriving, so only an earlier cut is certain.
+            self._uploading = key == payload.ARGUMENTS and offset + protocol.CHUNK_BYTES < snapshot.size
+            self._session.tell(self.id, (payload.CHUNK,), snapshot.chunk(offset))
+
+    def outcome(self, answer: bytes) -> Any:
+        """What the job returned. Raises what it raised."""
+        outcome, form, kept = msgpack.unpackb(answer)
+        if (segment := self._arguments.segment) and not kept:
+            self._session.pool.give_back(segment)
+        if outcome == payload.RAISED:
+            raise RemoteError(*form)
+        header, *buffers = self._parts(form)
+        return decode(header, buffers)
+
+    def may_retry(self) -> bool:
+        """Spends one retry, if there is one, after the request's worker or broker was lost."""
+        if self._uploading and self._free_retries:
+            self._free_retries -= 1
+        elif self._retries:
+            self._retries -= 1
+        else:
+            return False
+        self._room, self._uploading, self.sent, self.future._started = None, False, False, False
+        if self._on_retry:
+            self._deliver(self._on_retry, 0)
+        return True
+
+    def started(self, info: list[Any]) -> None:
+        self.future.info, self.future._started = RequestInfo(*info), True
+
+    def finish(self, answer: bytes) -> None:
+        if self.delivery:
+            self.delivery.add(partial(self._settle, answer))
+        else:
+            self._settle(answer)
+
+    def fail(self, error: BaseException) -> None:
+        if self.delivery:
+            self.delivery.add(partial(self._settle_with, error))
+        else:
+            self._settle_with(error)
+
+    def _settle(self, answer: bytes) -> None:
+        try:
+            self.future.set_result(self.outcome(answer))
+        except Exception as error:
+            self._settle_with(error)
+
+    def _settle_with(self, error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):  # It has just been cancelled.
+            # A traceback of ours would tell nothing, and would keep this request's memory alive.
+            self.future.set_exception(error.with_traceback(None) if isinstance(error, OpscopeError) else error)
+
+    def _parts(self, form: Any) -> payload.Parts:
+        if type(form) is list:
+            return form
+        room, self._room = self._room, None
+        if room is None:
+            raise ValueError("a worker sent a payload that it had asked no room for")
+        return payload.split(self._session.pool.lend(room, self._room_size))
+
+    def _take_event(self, parts: payload.Parts) -> None:
+        if self._on_event:
+            self._on_event(decode(parts[0], parts[1:]))
+
+    def _deliver(self, call: Callable[[], object], size: int) -> None:
+        if self.delivery is None:
+            self.delivery = Serial()
+            self._session.deliveries.add(self.delivery)
+        self.delivery.add(partial(self._call_and_repay, call, size))
+
+    def _call_and_repay(self, call: Callable[[], object], size: int) -> None:
+        if self.future.done():
+            return
+        try:
+            call()
+        except BaseException as error:
+            self._session.cancel(self.id)
+            self._settle_with(error)
+        self._delivery_credit = self._repay(self._delivery_credit, size)
+
+    def _repay(self, owed: int, size: int) -> int:
+        """Gives what is still owed. Credit goes back in batches, two of which are less than a window."""
+        owed += size + payload.NOTE_BYTES
+        if owed < protocol.WINDOW_BYTES // 8:
+            return owed
+        self._session.tell(self.id, (payload.CREDIT, owed))
+        return 0
+
+
+def error_of(cause: str, message: str, details: dict[str, Any]) -> OpscopeError:
+    if cause != "crashed":
+        return _ERRORS.get(cause, OpscopeError)(message)
+    return WorkerCrashed(message, details.get("signal"), details.get("exit_code"), details.get("traceback", ""))
+
+
+def _print(stream: int, text: str) -> None:
+    # A closed pipe, or a terminal that lacks a character, is no reason to lose the result.
+    if file := sys.stderr if stream == 2 else sys.stdout:
+        encoding = getattr(file, "encoding", None) or "utf-8"
+        with contextlib.suppress(OSError, ValueError):
+            file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            file.flush()

@@ -1,0 +1,177 @@
+"""A worker's side of one request: it fetches large payloads, and sends events under the client's credit."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+
+from opscope.broker import payload, protocol
+from opscope.broker.connection import Connection, Lost, Rejected
+from opscope.broker.payload import Block, Parts
+from opscope.broker.segments import Mappings, watched_view
+from opscope.hooks.codec import Encoded
+
+_PRINTED_CHARACTERS = 1 << 14
+_WAIT_SECONDS = 0.5
+
+
+class Abandoned(BaseException):
+    """Nobody waits for the request any more. Not an `Exception`, so that the job is unlikely to catch it."""
+
+
+class Channel:
+    """Any thread of the job may use it, one at a time."""
+
+    def __init__(
+        self, connection: Connection, mappings: Mappings, ticket: int, client: int,
+        put_aside: Callable[[list[Any]], None],
+    ) -> None:  # fmt: skip
+        """`put_aside` takes the messages that arrive meanwhile and are not about this request."""
+        self._connection = connection
+        self._mappings = mappings
+        self._ticket = ticket
+        self._client = client
+        self._put_aside = put_aside
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._credit = protocol.WINDOW_BYTES
+        self._abandoned = self._ended = False
+        self._arguments: weakref.ref[Any] | None = None
+
+    def arguments(self, form: Any) -> Parts:
+        return form if type(form) is list else self._take(payload.ARGUMENTS, form)
+
+    def fetch(self, key: int) -> Parts:
+        """The payload of a value that the client has `put`."""
+        with self._lock:
+            self._tell(payload.FETCH, key)
+            form = self._await(payload.FOUND)[1]
+            return form if type(form) is list else self._take(key, form)
+
+    def emit(self, event: Encoded) -> None:
+        with self._lock:
+            if self._open():
+                parts = [event.header, *event.buffers]
+                self._spend(payload.size_of(parts))
+                self._tell(payload.EVENT, self._hand_over(parts, "an event"))
+
+    def printed(self, stream: int, text: str) -> None:
+        step = min(_PRINTED_CHARACTERS, self._connection.limits.header_bytes // 16)
+        with self._lock:
+            for start in range(0, len(text) if self._open() else 0, step):
+                piece = protocol.text(text[start : start + step])
+                self._spend(len(piece))
+                self._tell(payload.PRINTED, stream, piece)
+
+    def hand_over_result(self, result: Encoded) -> Any:
+        """The form in which the client gets `result`."""
+        parts = [result.header, *result.buffers]
+        with self._lock:
+            return self._hand_over(parts, "the result", last=True)
+
+    def end(self, outcome: int, form: Any, retire: bool) -> None:
+        """Sends the request's last message. After it, the connection is the request loop's again."""
+        with self._lock:
+            self._ended = True
+            kept = self._arguments is not None and self._arguments() is not None
+            answer = self._connection.pack((outcome, form, kept))
+            self._connection.send((protocol.RESULT, self._ticket, retire or self._abandoned, answer))
+
+    def _open(self) -> bool:
+        """A thread may outlive its job, and a forked child has the socket without being able to use it."""
+        return not self._ended and os.getpid() == self._pid
+
+    def _take(self, key: int, form: dict[str, Any]) -> Parts:
+        size, handle = form["size"], form["handle"]
+        if not 0 < size <= self._connection.limits.request_bytes:
+            raise ValueError(f"the request's size is past {self._connection.limits.describe('request_bytes')}")
+        if (memory := self._map(handle, size, form["private"])) is None:
+            return payload.split(self._pull(key, size))
+        view, anchor = watched_view(memory, size)
+        if key == payload.ARGUMENTS:
+            self._arguments = weakref.ref(anchor)
+        return payload.split(view)
+
+    def _map(self, handle: Any, size: int, private: bool = False) -> mmap.mmap | None:
+        reachable = handle and self._connection.local
+        return self._mappings.open(self._client, handle, size, private) if reachable else None
+
+    def _pull(self, key: int, size: int) -> memoryview:
+        view = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+        self._send((protocol.CLOCK, self._ticket, False))
+        asked = received = 0
+        while received < size:
+            while asked < size and asked - received < protocol.WINDOW_BYTES:
+                self._tell(payload.PULL, key, asked)
+                asked += protocol.CHUNK_BYTES
+            data = self._await(payload.CHUNK)[-1]
+            view[received : received + len(data)] = data
+            received += len(data)
+        self._send((protocol.CLOCK, self._ticket, True))
+        return view
+
+    def _hand_over(self, parts: Parts, name: str, last: bool = False) -> Any:
+        limits = self._connection.limits
+        if payload.size_of(parts) <= payload.inline_limit(limits):
+            return parts
+        block = Block(parts)
+        if block.size > limits.request_bytes:
+            raise ValueError(f"{name} has {block.size:,} bytes, past {limits.describe('request_bytes')}")
+        if last:
+            self._send((protocol.CLOCK, self._ticket, False))
+        self._tell(payload.ASK_ROOM, block.size)
+        if (memory := self._map(self._await(payload.ROOM)[1], block.size)) is not None:
+            block.write(memory)
+        else:
+            for chunk in block.chunks():
+                self._spend(len(chunk))
+                self._tell(payload.CHUNK, data=chunk)
+        return payload.size_of(parts)
+
+    def _spend(self, size: int) -> None:
+        while self._credit <= 0:
+            self._await(payload.CREDIT)
+        self._credit -= size + payload.NOTE_BYTES
+
+    def _tell(self, *note: Any, data: Any = None) -> None:
+        self._send((protocol.PASS, self._ticket, self._connection.pack(note)), data)
+
+    def _send(self, message: tuple[Any, ...], data: Any = None) -> None:
+        if self._abandoned:
+            raise Abandoned
+        try:
+            self._connection.send(message, data)
+        except (Lost, Rejected):
+            raise self._abandon() from None
+
+    def _await(self, kind: int) -> list[Any]:
+        """The client's next note of one kind, with its raw frame as a last field."""
+        deadline = time.monotonic() + self._connection.limits.stall_seconds
+        while not self._abandoned and time.monotonic() < deadline:
+            try:
+                message = self._connection.receive(_WAIT_SECONDS)
+            except (Lost, Rejected):
+                raise self._abandon() from None
+            if message is None:
+                continue
+            if message[:2] != [protocol.PASS, self._ticket]:
+                self._put_aside(message)
+                continue
+            note = [*msgpack.unpackb(message[2]), message[3]]
+            if note[0] == payload.CREDIT:
+                self._credit = min(self._credit + note[1], protocol.WINDOW_BYTES)
+            if note[0] == kind:
+                return note
+        self._send((protocol.STALLED, self._ticket))
+        raise self._abandon()
+
+    def _abandon(self) -> Abandoned:
+        self._abandoned = True
+        return Abandoned()

@@ -1,0 +1,135 @@
+"""A worker's request loop: join the broker, run one request at a time, and join again if it is lost."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import logging
+import os
+import threading
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from opscope.broker import payload, protocol
+from opscope.broker.connection import RETRY_SECONDS, Connection, Lost
+from opscope.broker.logs import log_to
+from opscope.broker.segments import Mappings
+from opscope.worker.channel import Channel
+from opscope.worker.devices import Device
+from opscope.worker.logbook import Logbook
+from opscope.worker.runner import Runner
+from opscope.worker.spawning import Orders
+
+_IDLE_SECONDS = 0.4  # Under the broker's time between pings, so that a quiet connection gets checked.
+
+log = logging.getLogger("opscope.worker")
+
+
+def serve(orders: Orders, stop: threading.Event | None = None) -> int:
+    """Gives an exit status, if it ends at all. With `stop`, it is on a thread of someone else's process."""
+    logbook = Logbook(orders.logbook)
+    if stop is None:
+        os.set_inheritable(logbook.descriptor, False)
+        faulthandler.enable(logbook.descriptor)
+    try:
+        runner = Runner(Device(*orders.device), Path(orders.scratch), orders.init, isolated=stop is None)
+        if stop is None:
+            log_to(runner.log)
+        _Worker(orders, runner, logbook, stop or threading.Event()).serve()
+    except BaseException as error:
+        kind, message, traceback = Runner.describe(error)
+        logbook.write(traceback or f"{kind}: {message}")
+        return 1
+    return 0
+
+
+class _Worker:
+    def __init__(self, orders: Orders, runner: Runner, logbook: Logbook, stop: threading.Event) -> None:
+        self._orders = orders
+        self._runner = runner
+        self._logbook = logbook
+        self._stop = stop
+        self._pid = os.getpid()
+        self._used = False
+        self._mappings = Mappings()
+        self._stored: dict[int, dict[int, Any]] = {}  # By client, then by key.
+        self._put_aside: deque[list[Any]] = deque()
+
+    def serve(self) -> None:
+        orders = self._orders
+        details = {"supervisor": orders.supervisor, "device": orders.device[0], "spawn": orders.spawn}
+        self._logbook.note(0, busy=False)
+        while not self._stop.is_set():
+            try:
+                connection = Connection(
+                    orders.address, "worker", {**details, "pid": self._pid, "used": self._used}
+                )
+            except (Lost, ValueError):  # A restarting broker may have no connection file for a while.
+                self._stop.wait(RETRY_SECONDS)
+                continue
+            with contextlib.closing(connection), contextlib.suppress(Lost):
+                self._serve_on(connection)
+            # The next connection may number the clients anew.
+            self._mappings, self._stored = Mappings(), {}
+            self._put_aside.clear()
+
+    def _serve_on(self, connection: Connection) -> None:
+        while not self._stop.is_set():
+            message = self._put_aside.popleft() if self._put_aside else connection.receive(_IDLE_SECONDS)
+            if message is None:
+                self._mappings.trim()
+            elif message[0] == protocol.RUN:
+                self._run(connection, *message[1:])
+            elif message[0] == protocol.OFFER:
+                connection.send((protocol.ACCEPT, message[1]))
+            elif message[0] == protocol.FORGET:
+                self._forget(*message[1:])
+
+    def _run(self, connection: Connection, ticket: int, client: int, id: int, request: bytes) -> None:
+        self._logbook.note(ticket, busy=True)
+        self._used = True
+        log.debug("request %d.%d starts on %s", client, id, self._orders.device[0])
+        channel = Channel(connection, self._mappings, ticket, client, self._put_aside.append)
+        retire = False
+        try:
+            outcome, form = payload.RETURNED, self._call(channel, client, request)
+        except BaseException as error:
+            longest = payload.inline_limit(connection.limits) // 3
+            outcome, form = payload.RAISED, [protocol.shorten(text, longest) for text in self._runner.describe(error)]
+            if retire := self._runner.poisoned():
+                log.warning("request %d.%d left %s unusable", client, id, self._orders.device[0])
+        if os.getpid() != self._pid:  # The job forked, and its child came back here.
+            os._exit(0)
+        try:
+            channel.end(outcome, form, retire)
+        finally:
+            self._logbook.note(ticket, busy=False)
+            self._runner.tidy()
+
+    def _call(self, channel: Channel, client: int, request: bytes) -> Any:
+        """In a frame of its own, so that the arguments are unreachable once it has returned."""
+
+        def stored(key: int) -> Any:
+            values = self._stored.setdefault(client, {})
+            if key not in values:
+                header, *buffers = channel.fetch(key)
+                values[key] = self._runner.load_value(bytes(header), _writable(buffers))
+            return values[key]
+
+        header, *buffers = channel.arguments(msgpack.unpackb(request))
+        result = self._runner.run(bytes(header), _writable(buffers), channel.emit, channel.printed, stored)
+        return channel.hand_over_result(result) if os.getpid() == self._pid else None
+
+    def _forget(self, client: int, key: int | None) -> None:
+        if key is None:
+            self._stored.pop(client, None)
+            self._mappings.trim(client)
+        else:
+            self._stored.get(client, {}).pop(key, None)
+
+
+def _writable(buffers: list[Any]) -> list[Any]:
+    return [bytearray(buffer) if type(buffer) is bytes else buffer for buffer in buffers]

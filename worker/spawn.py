@@ -1,0 +1,103 @@
+"""One run of a worker, from its start to its death, as its supervisor sees it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import threading
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+from opscope.worker.devices import Device
+from opscope.worker.keeper import kill_children
+from opscope.worker.logbook import Logbook
+from opscope.worker.printing import last_words
+from opscope.worker.spawning import Orders, python_command
+
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
+
+
+class Spawn(ABC):
+    def __init__(self, orders: Orders) -> None:
+        self.logbook = Logbook(orders.logbook)
+        self._scratch = Path(orders.scratch)
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Does not wait."""
+
+    @abstractmethod
+    def wait(self, timeout: float) -> int | None:
+        """The exit code, negative for a signal. None while anything of the worker is alive."""
+
+    def bury(self, exit_code: int) -> dict[str, Any]:
+        """Frees what the dead worker had, and says how it ended."""
+        told = [self.logbook.text(), last_words(self._scratch)]
+        self.logbook.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        traceback = "\n\n".join(filter(None, (text.strip() for text in told)))
+        if exit_code >= 0:
+            return {"cause": f"exited with status {exit_code}", "exit_code": exit_code, "traceback": traceback}
+        name = _SIGNAL_NAMES.get(-exit_code, f"signal {-exit_code}")
+        hint = " (which the kernel sends when memory runs out)" if name == "SIGKILL" else ""
+        return {"cause": f"was killed by {name}{hint}", "signal": name, "traceback": traceback}
+
+
+class ProcessSpawn(Spawn):
+    _keepers: ClassVar[set[int]] = set()
+    """The pids of all that this process has started and not yet reaped."""
+
+    def __init__(self, orders: Orders) -> None:
+        super().__init__(orders)
+        self._keeper = subprocess.Popen(
+            [*python_command("opscope.worker.keeper"), json.dumps(orders._asdict())],
+            stdin=subprocess.PIPE,
+            env={**os.environ, **Device(*orders.device).environment},
+            pass_fds=[orders.logbook],
+            start_new_session=True,
+        )
+        self._keepers.add(self._keeper.pid)
+
+    def stop(self) -> None:
+        assert self._keeper.stdin
+        self._keeper.stdin.close()
+
+    def wait(self, timeout: float) -> int | None:
+        try:
+            own_code = self._keeper.wait(timeout) if timeout else self._keeper.poll()
+        except subprocess.TimeoutExpired:
+            return None
+        if own_code is None:
+            return None
+        self.stop()
+        self._keepers.discard(self._keeper.pid)
+        if own_code:  # The keeper itself was killed, so what it kept has come to the supervisor.
+            kill_children(spare=lambda pid: pid in self._keepers or os.getsid(pid) == os.getsid(0))
+        worker_code = self.logbook.exit_code()
+        return own_code if worker_code is None else worker_code
+
+
+class ThreadSpawn(Spawn):
+    """For an inproc cluster. It stops only between requests."""
+
+    def __init__(self, orders: Orders) -> None:
+        from opscope.worker.loop import serve
+
+        super().__init__(orders)
+        self._stop = threading.Event()
+        self._codes: list[int] = []
+        self._thread = threading.Thread(
+            target=lambda: self._codes.append(serve(orders, self._stop)), name="opscope-worker", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def wait(self, timeout: float) -> int | None:
+        self._thread.join(timeout)
+        return self._codes[0] if self._codes else None

@@ -1,0 +1,193 @@
+"""The supervisor: it registers a host's devices, and keeps one worker alive on each. It imports no framework.
+
+The broker decides when a worker must stop. The supervisor stops one by itself only if it runs a request of
+a connection that has been lost, since nobody could take that result.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opscope.broker import protocol
+from opscope.broker.connection import RETRY_SECONDS, Connection, Lost
+from opscope.worker.devices import Device
+from opscope.worker.keeper import adopt_orphans
+from opscope.worker.logbook import Logbook
+from opscope.worker.spawn import ProcessSpawn, Spawn, ThreadSpawn
+from opscope.worker.spawning import Orders
+
+_TICK_SECONDS = 0.1
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
+_LONGEST_RETRY = 1.0
+_STOP_SECONDS = 5.0
+
+log = logging.getLogger("opscope.worker")
+
+
+@dataclass(slots=True)
+class _Post:
+    """A device, and the worker that it has or is about to get."""
+
+    device: Device
+    spawn: Spawn | None = None
+    number: int = 0
+    stopped: bool = False
+    failed_starts: int = 0
+    start_at: float = 0.0
+    last_ticket: int = 0
+    last_end: dict[str, Any] | None = None
+
+
+class Supervisor:
+    """With `threads`, for an inproc cluster, workers are threads, and `serve` may run on one too."""
+
+    def __init__(
+        self,
+        address: str,
+        devices: Sequence[Device],
+        init: str | None = None,
+        host: str | None = None,
+        threads: bool = False,
+    ) -> None:
+        self._address = address
+        self._init = init and os.path.abspath(init)
+        if self._init:
+            open(self._init).close()
+        self._host = host or socket.gethostname()
+        self._threads = threads
+        self._id = os.urandom(16).hex()
+        self._posts = {device.name: _Post(device) for device in devices}
+        self._connection: Connection | None = None
+        self._leaving = self._stopping = False
+
+    def serve(self) -> None:
+        """Waits for the broker, and joins it again whenever it is lost, until told to leave or stop.
+
+        On SIGTERM it lets the running requests finish. On SIGINT, or a second SIGTERM, it stops at once.
+        """
+        if not self._threads:
+            adopt_orphans()
+            signal.signal(signal.SIGTERM, lambda *_: self.stop() if self._leaving else self.leave())
+            signal.signal(signal.SIGINT, lambda *_: self.stop())
+        pause, complaint = RETRY_SECONDS / 2, ""
+        try:
+            while not self._stopping and not self._leaving:
+                self._tend()
+                try:
+                    self._connection = self._join()
+                    pause, complaint = RETRY_SECONDS / 2, ""
+                    self._serve_on(self._connection)
+                except (Lost, ValueError) as error:  # A restarting broker may have no connection file.
+                    if str(error) != complaint and pause >= _LONGEST_RETRY:
+                        log.warning("%s; still trying", complaint := str(error))
+                    self._disconnect()
+                    self._tend()
+                    time.sleep(pause)
+                    pause = min(1.5 * pause, _LONGEST_RETRY)
+        finally:
+            self._stop_workers()
+            self._disconnect()
+
+    def leave(self) -> None:
+        self._leaving = True
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def _join(self) -> Connection:
+        details = {"id": self._id, "host": self._host, "devices": [*self._posts], "killable": not self._threads}
+        connection = Connection(self._address, "supervisor", details)
+        log.info("joined the broker at %s with %s", connection.endpoint, ", ".join(self._posts))
+        return connection
+
+    def _serve_on(self, connection: Connection) -> None:
+        for post in self._posts.values():
+            if post.spawn is None:
+                self._report(post)
+        said_leaving = False
+        while not self._stopping and (not self._leaving or any(post.spawn for post in self._posts.values())):
+            if self._leaving and not said_leaving:
+                log.info("leaving once the running requests have ended")
+                connection.send((protocol.LEAVING,))
+                said_leaving = True
+            dying = any(post.stopped for post in self._posts.values())
+            message = connection.receive(_TICK_SECONDS / 10 if dying else _TICK_SECONDS)
+            if message and message[0] == protocol.STOP:
+                _, name, number = message
+                if number in (self._posts[name].number, protocol.ANY_SPAWN):
+                    self._stop(self._posts[name])
+            self._tend()
+
+    def _tend(self) -> None:
+        for post in self._posts.values():
+            if post.spawn is None:
+                if not self._leaving and time.monotonic() >= post.start_at:
+                    self._start(post)
+            elif (exit_code := post.spawn.wait(0)) is not None:
+                post.last_ticket, joined, _ = post.spawn.logbook.progress()
+                self._ended(post, post.spawn.bury(exit_code), failed_start=not joined and not post.stopped)
+            else:
+                ticket, _, busy = post.spawn.logbook.progress()
+                if busy and (self._connection is None or ticket < self._connection.first_ticket):
+                    self._stop(post)
+
+    def _start(self, post: _Post) -> None:
+        post.number += 1
+        try:
+            with contextlib.ExitStack() as undo:
+                scratch = tempfile.mkdtemp(prefix="opscope-worker-")
+                undo.callback(os.rmdir, scratch)
+                logbook = undo.enter_context(contextlib.closing(Logbook())).descriptor
+                orders = Orders(self._address, self._id, post.device, post.number, self._init, scratch, logbook)
+                post.spawn = (ThreadSpawn if self._threads else ProcessSpawn)(orders)
+                undo.pop_all()
+        except OSError as error:
+            self._ended(post, {"cause": f"could not be started: {error}", "traceback": ""}, failed_start=True)
+
+    def _stop(self, post: _Post) -> None:
+        if post.spawn:
+            post.stopped = True
+            post.spawn.stop()
+
+    def _ended(self, post: _Post, end: dict[str, Any], failed_start: bool) -> None:
+        post.failed_starts = post.failed_starts + 1 if failed_start else 0
+        backoff = min(_FIRST_BACKOFF * 2 ** min(post.failed_starts - 1, 10), _LONGEST_BACKOFF)
+        post.start_at = time.monotonic() + backoff if failed_start else 0.0
+        level = logging.DEBUG if post.stopped else logging.WARNING
+        log.log(level, "the worker of %s %s%s", post.device.name, end["cause"], " at start" * failed_start)
+        post.spawn, post.stopped, post.last_end = None, False, {**end, "failed_starts": post.failed_starts}
+        self._report(post)
+        if not failed_start and not self._leaving:
+            self._start(post)
+
+    def _report(self, post: _Post) -> None:
+        if self._connection and (end := post.last_end):
+            text = protocol.shorten(end["traceback"], self._connection.limits.header_bytes // 2)
+            self._connection.send(
+                (protocol.EXITED, post.device.name, post.number, post.last_ticket, {**end, "traceback": text})
+            )
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    def _stop_workers(self) -> None:
+        spawns = [post.spawn for post in self._posts.values() if post.spawn]
+        for spawn in spawns:
+            spawn.stop()
+        if self._threads:
+            self._disconnect()  # The broker then dismisses the workers, which wakes them.
+        deadline = time.monotonic() + _STOP_SECONDS
+        for spawn in spawns:
+            if (exit_code := spawn.wait(max(0.01, deadline - time.monotonic()))) is not None:
+                spawn.bury(exit_code)
