@@ -152,7 +152,7 @@ class Dispatch:
         """Has the worker replaced. Its request, if any, waits for the supervisor to say how far it got."""
         self.rotation.withdraw(device)
         if device.worker:
-            device.worker = device.worker.device = None
+            device.worker.device, device.worker = None, None
             device.ended_spawn = device.spawn
             self._send(device.supervisor, (protocol.STOP, device.name, device.spawn))
 
