@@ -1,0 +1,74 @@
+"""MindSpore's process-wide state."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import mindspore as ms
+from mindspore.graph.api import _pynative_executor as executor
+
+from opscope.hooks.adapters.runtime import Runtime
+
+_TARGETS = {"cpu": "CPU", "cuda": "GPU", "npu": "Ascend"}
+
+
+def target_of(device: str) -> str:
+    """MindSpore's name for the kind of `device`."""
+    kind = device.partition(":")[0]
+    if kind not in _TARGETS:
+        raise RuntimeError(
+            f"MindSpore has no back end for this worker's {kind} device: "
+            f"send the request to one of the kinds {', '.join(_TARGETS)}"
+        )
+    return _TARGETS[kind]
+
+
+def device_of(target: str) -> str:
+    """The local name of the device that MindSpore calls `target`, such as `Ascend:0`."""
+    name, _, index = target.partition(":")
+    kind = next((kind for kind, known in _TARGETS.items() if known == name), name.lower())
+    return kind if kind == "cpu" else f"{kind}:{index or 0}"
+
+
+class MindSporeRuntime(Runtime):
+    def bind(self, device: str, threads: int) -> None:
+        target = target_of(device)
+        try:
+            # Even if it is the default: after the first op, a script may only repeat what has been set.
+            ms.set_device(target)
+        except RuntimeError:
+            # A worker on a thread shares a process in which MindSpore may have started already.
+            if ms.get_context("device_target") != target:
+                raise
+        with contextlib.suppress(RuntimeError):  # It can be set only once.
+            ms.device_context.cpu.op_tuning.threads_num(threads)
+
+    def state(self) -> Any:
+        return ms.context._get_mode(), executor.enable_grad(), executor.grad_flag()
+
+    def restore(self, state: Any) -> None:
+        mode, enable_grad, grad_flag = state
+        if ms.context._get_mode() != mode:
+            ms.set_context(mode=mode)
+        executor.set_enable_grad(enable_grad)
+        executor.set_grad_flag(grad_flag)
+
+    def synchronize(self, device: str) -> None:
+        executor.sync()  # On the CPU too, ops are queued for other threads.
+
+    def poisoned(self, device: str) -> bool:
+        # An ordinary error of a queued op is raised once. A device that has failed keeps raising.
+        with contextlib.suppress(Exception):
+            executor.sync()
+        try:
+            executor.sync()
+        except RuntimeError:
+            return True
+        return False
+
+    def versions(self) -> dict[str, str]:
+        return {"mindspore": ms.__version__}
+
+
+ADAPTER = MindSporeRuntime()
