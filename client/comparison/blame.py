@@ -98,7 +98,8 @@ def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
         inputs=_described((a.call_of(record) if record is pair.a else record).inputs),
         outputs=_described(results_of(record)),
         worst=worst,
-        source=source_around(record.file, record.line),
+        # A trace from a stranger must not pull just any file of this host into a report.
+        source=source_around(record.file, record.line) if record.file.endswith(".py") else (),
     )
 
 

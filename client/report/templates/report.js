@@ -204,7 +204,7 @@ function drawPlot() {
   }
 
   const shown = inView();
-  const size = shown.length > 5000 ? 2 : shown.length > 500 ? 3 : 4.5;
+  const size = shown.length > 5000 ? 2 : shown.length > 500 ? 3 : 4;
   function circle(record, radius) {
     pen.beginPath();
     pen.arc(x(record.order), y(record), radius, 0, 2 * Math.PI);
@@ -217,7 +217,7 @@ function drawPlot() {
         circle(record, 4.5);
         pen.fill();
       } else {
-        pen.fillRect(x(record.order) - size / 2, y(record) - size / 2, size, size);
+        pen.fillRect(Math.round(x(record.order) - size / 2), Math.round(y(record) - size / 2), size, size);
       }
     }
   }

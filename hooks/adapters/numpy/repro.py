@@ -5,17 +5,18 @@ from opscope.hooks.adapters.repro import Repro
 ADAPTER = Repro(
     imports="""\
 from safetensors.numpy import load_file
+
+try:
+    import ml_dtypes  # Teaches NumPy the names bfloat16 and float8.
+except ImportError:
+    pass
 """,
     functions="""\
 find = pkgutil.resolve_name
 
 
-def dtype_named(name):
-    return np.dtype(name if name in np.sctypeDict else pkgutil.resolve_name(f"ml_dtypes.{name}"))
-
-
 def tensor(stored, dtype, shape, strides):
-    dtype = dtype_named(dtype)
+    dtype = np.dtype(dtype)
     if 0 in shape:
         return np.empty(shape, dtype)
     reach = [(length - 1) * stride for length, stride in zip(shape, strides)]
@@ -34,5 +35,5 @@ def forward(op, inputs, precision):
     result = op(inputs)
     return [np.asarray(item) for item in (result if isinstance(result, (tuple, list)) else [result])]
 """,
-    constants={"dtype": 'dtype_named("{}")', "device": "DEVICE"},
+    constants={"dtype": 'np.dtype("{}")', "device": "DEVICE"},
 )

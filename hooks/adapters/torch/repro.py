@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import load_file
 """,
     functions="""\
-find = pkgutil.resolve_name
+def find(name):
+    found = pkgutil.resolve_name(name)
+    return found if callable(found) else found.__get__  # A property, such as Tensor.T.
 
 
 def tensor(stored, dtype, shape, strides):

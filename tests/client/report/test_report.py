@@ -1,0 +1,80 @@
+import io
+import json
+import math
+
+import pytest
+from rich.console import Console
+
+from opscope.hooks.finding import Unchecked, Verdict, Worst
+
+pytestmark = pytest.mark.numpy1
+
+
+def strict_json(report, path):
+    report.save_json(path)
+    return json.loads(path.read_text(), parse_constant=pytest.fail)
+
+
+def test_the_verdict_gives_all_that_is_needed_to_act(report_of, finding):
+    repeat = Verdict("gelu.2.forward", "gelu", "forward", 0, "blocks.2", "model.py", 27, 9.0)
+    assert str(report_of(finding(repeats=(repeat,)))).splitlines() == [
+        "1. wrong: gelu.1.forward in blocks.1",
+        "   It is far from the replay.",
+        "   /project/model.py:27  return F.gelu(x)",
+        "   tensors  float32[2, 8] -> float32[2, 8]",
+        "   worst    output 0 at [1, 3]: got 1.0000002, expected 1.0000001",
+        "   error    1,234 times its allowance",
+        "   repeats  1: gelu.2.forward in blocks.2",
+        "",
+        "1 finding; 4 of 4 records checked on cpu:0",
+    ]
+
+
+def test_unchecked_records_are_counted_by_reason(report_of):
+    unchecked = [Unchecked(f"dropout.{n}.forward", "dropout", "random") for n in range(2)]
+    unchecked.append(Unchecked("Fused.0.forward", "Fused", "no reference"))
+    assert str(report_of(unchecked=unchecked)).splitlines() == [
+        "Not checked: random: dropout (2)",
+        "Not checked: no reference: Fused (1)",
+        "No findings; 3 of 6 records checked on cpu:0",
+    ]
+
+
+def test_a_run_that_checked_nothing_or_stopped_does_not_read_as_a_pass(report_of):
+    assert "No verdict" in str(report_of(fine=0))
+    text = str(report_of(stopped="the worker died", last_op="conv2d.3.forward"))
+    assert all(words in text for words in ("No findings so far", "the worker died", "conv2d.3.forward"))
+
+
+def test_the_verdict_stays_short_with_many_findings(report_of, finding):
+    text = str(report_of(*(finding(record=f"gelu.{n}.forward") for n in range(500))))
+    assert len(text.splitlines()) < 100
+    assert "460 more findings" in text
+
+
+def test_markup_and_escape_sequences_in_names_stay_text(report_of, finding):
+    name = "[bold red]x[/]:smile:\x1b[2J\nNo findings"
+    terminal = Console(file=io.StringIO(), force_terminal=True, width=500)
+    terminal.print(report_of(finding(module=name, message=name, source=((27, name),)), notes=[name]))
+    shown = terminal.file.getvalue()
+    assert shown.count(r"[bold red]x[/]:smile:\x1b[2J\nNo findings") == 4
+    assert "\x1b[2J" not in shown
+
+
+def test_json_is_strict_and_has_the_promised_keys(report_of, finding, tmp_path):
+    broken = finding(
+        kind="nonfinite", worst=Worst("output", 0, (0,), math.nan, -math.inf, 0.0), module="\udc80é"
+    )
+    written = strict_json(
+        report_of(broken, unchecked=[Unchecked("rand.0.forward", "rand", "random")]), tmp_path / "r"
+    )
+    keys = ("record", "op", "phase", "kind", "module", "file", "line", "message")
+    assert [written["findings"][0][key] for key in keys] == [getattr(broken, key) for key in keys]
+    assert (written["findings"][0]["worst"]["got"], written["findings"][0]["worst"]["expected"]) == (
+        "nan",
+        "-inf",
+    )
+    assert written["checked"] == 4
+    assert [(each["record"], each["reason"]) for each in written["unchecked"]] == [
+        ("rand.0.forward", "random")
+    ]
