@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from opscope.client.future import RequestFuture
     from opscope.client.report.report import Report
     from opscope.client.timing import Timing
+    from opscope.hooks.finding import Outcome
     from opscope.hooks.trace import Trace
 
 
@@ -79,6 +80,7 @@ class Jobs(ABC):
         kwargs: Mapping[str, Any] | None = None,
         *,
         references: Mapping[str, Callable[..., Any] | str] | None = None,
+        on_progress: Callable[[Outcome], None] | None = None,
         ops: str | Iterable[str] | None = None,
         modules: str | Iterable[str] | None = None,
         phases: str | Iterable[str] | None = None,
@@ -89,6 +91,7 @@ class Jobs(ABC):
         """Runs `target(*args, **kwargs)` on a device and judges each op against a float64 replay.
 
         `references` maps an op's name to a plain version of it: a callable, or `module:function`.
+        `on_progress` is called with the verdicts and findings so far, as they arrive.
         The other arguments are the filters of `opscope.hooks.capture`.
         """
         from opscope.client.audit import audit
@@ -96,4 +99,4 @@ class Jobs(ABC):
 
         filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
         request = Request("audit", target, args, kwargs or {})
-        return audit(self._send, request, filters, references=references or {})
+        return audit(self._send, request, filters, references=references or {}, on_progress=on_progress)

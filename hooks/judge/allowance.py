@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,7 +54,9 @@ class Allowance:
         allowed += floor
         if spread is not None:
             # A few replays may by chance leave one element still. Its row tells what it could have done.
-            allowed += self.spreads * (np.maximum(spread, _row_size(spread) / 2) if self.neighbours else spread)
+            allowed += self.spreads * (
+                np.maximum(spread, _row_size(spread) / 2) if self.neighbours else spread
+            )
         return allowed
 
 
@@ -68,7 +70,7 @@ class Errors(NamedTuple):
 
 def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allowance:
     """For a result that rounds. `eps` is the call's working precision."""
-    limits = limits_of(pair.got.dtype)
+    limits = limits_of(pair.dtype)
     assert limits
     strict = traits.pointwise and not call.backward and pair.got.dtype.kind != "c"
     if traits.moves and not call.backward:
@@ -79,7 +81,9 @@ def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allow
     growth = _FEW_TERMS + (min(math.sqrt(_terms(call, pair)), _MOST_GROWTH) if summed else 0)
     if traits.resamples:
         growth += 4 * max(max(array.shape, default=1) for array in (pair.got, *_sources(call)))
-    absolute = _ROUNDING_STEPS * limits.least + (0 if summed else (growth * accumulator + eps / 2) * _typical(pair))
+    absolute = _ROUNDING_STEPS * limits.least + (
+        0 if summed else (growth * accumulator + eps / 2) * _typical(pair)
+    )
     if traits.cancels:
         absolute += 4 * accumulator * _unit(call)
     return Allowance(
@@ -101,16 +105,18 @@ def errors_of(pair: Pair, allowance: Allowance, spread: Array | None = None) -> 
         ratios /= allowed
         if not (top := ratios.max()) <= 1:
             nonfinite = nonfinite or not np.isfinite(got[block]).all()
-            ratios = error_ratios(got[block], expected[block], allowed, allowance)
+            ratios = error_ratios(got[block], expected[block], allowed, allowance, pair.dtype)
             top = ratios.max()
             outside += np.count_nonzero(ratios > 1)
         highest = max(highest, float(top))
     return Errors(highest, int(outside), nonfinite)
 
 
-def error_ratios(got: Array, expected: Array, allowed: Array, allowance: Allowance) -> Array:
+def error_ratios(
+    got: Array, expected: Array, allowed: Array, allowance: Allowance, dtype: np.dtype[Any]
+) -> Array:
     """Each element's error as a multiple of its allowance, with NaN and Inf given their due."""
-    limits = limits_of(got.dtype)
+    limits = limits_of(dtype)
     largest = limits.largest if limits else math.inf
     distance = _distance(got, expected)
     ratios = np.where(distance == 0, 0, np.minimum(distance / allowed, np.finfo(np.float64).max))
@@ -118,7 +124,7 @@ def error_ratios(got: Array, expected: Array, allowed: Array, allowance: Allowan
     finite, defined = np.isfinite(wide), np.isfinite(expected)
     too_large = np.abs(expected) + allowed > largest
     # Most 8-bit floats have no Inf: they overflow to NaN, or stop at their largest value.
-    no_inf = got.itemsize == 1
+    no_inf = dtype.itemsize == 1
     overflows = too_large & (
         (np.isinf(wide) & ~(wide.real * expected.real < 0)) | (no_inf & ~(np.abs(wide) < largest))
     )

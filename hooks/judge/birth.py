@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from opscope.hooks.finding import Evidence
+from opscope.hooks.finding import Evidence, Worst
 from opscope.hooks.judge.judgement import Fault
 from opscope.hooks.judge.pair import Pair
 from opscope.hooks.judge.precision import limits_of, widened
@@ -15,7 +15,7 @@ from opscope.hooks.op_call import Array, OpCall
 
 def birth_in(call: OpCall, pair: Pair) -> Fault | None:
     """An overflow is chosen before a NaN, and a NaN before an Inf. None if all of `pair` is finite."""
-    limits = limits_of(pair.got.dtype)
+    limits = limits_of(pair.dtype)
     if limits is None or np.isfinite(pair.got).all():
         return None
     got = widened(pair.got)
@@ -23,7 +23,7 @@ def birth_in(call: OpCall, pair: Pair) -> Fault | None:
     if overflows.any():
         chosen, worst = overflows, pair.worst(np.where(overflows, np.abs(pair.expected), -1))
         cause = (
-            f"overflows {pair.got.dtype.name}: the true value reaches {worst.expected:.6g}, "
+            f"overflows {pair.dtype.name}: the true value reaches {worst.expected:.6g}, "
             f"and the dtype ends at {limits.largest:.6g}"
         )
     else:
@@ -34,9 +34,9 @@ def birth_in(call: OpCall, pair: Pair) -> Fault | None:
     return Fault("nonfinite", message, worst, evidence=Evidence(call, pair.expected, np.zeros(())))
 
 
-def is_overflow(birth: Fault) -> bool:
+def is_overflow(worst: Worst) -> bool:
     """Whether the true value is finite, and only too large for its dtype."""
-    return birth.worst is not None and math.isfinite(birth.worst.expected)
+    return math.isfinite(worst.expected)
 
 
 def _origin(call: OpCall, pair: Pair, index: tuple[int, ...]) -> str:
@@ -45,4 +45,6 @@ def _origin(call: OpCall, pair: Pair, index: tuple[int, ...]) -> str:
         return " and ".join(f"{widened(np.asarray(array[index])).item():.6g}" for array in alike[:3])
 
     inputs, gradients = values([*call.inputs]), values(call.grad_outputs or [])
-    return f" where its input is {inputs}" * bool(inputs) + f", under a gradient of {gradients}" * bool(gradients)
+    return f" where its input is {inputs}" * bool(inputs) + f", under a gradient of {gradients}" * bool(
+        gradients
+    )

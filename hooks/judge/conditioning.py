@@ -47,7 +47,9 @@ class Spread:
         return np.sqrt(spread, out=spread)
 
 
-def jittered_replays(call: OpCall, traits: Traits, eps: float, replay: Replay) -> Iterator[tuple[Results, bool]]:
+def jittered_replays(
+    call: OpCall, traits: Traits, eps: float, replay: Replay
+) -> Iterator[tuple[Results, bool]]:
     """Replays with fresh jitter, each with whether it ends a round. They are the same for the same call."""
     for number in range(_ROUNDS[-1]):
         # The second mirrors the first, so that one of them crosses any step that an input sits on.

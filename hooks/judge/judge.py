@@ -72,7 +72,9 @@ class _Hearing:
         self._reconsider([trial for trial in trials if isinstance(trial, RoundedTrial)])
 
         failed = [trial for trial in trials if trial.score > 1]
-        certain = [t for t in failed if not traits.loose or not (call.backward or t.pair.position in traits.loose)]
+        certain = [
+            t for t in failed if not traits.loose or not (call.backward or t.pair.position in traits.loose)
+        ]
         if certain:
             worst = max(certain, key=lambda trial: trial.score)
             return Judgement(min(worst.score, HIGHEST_SCORE), fault=worst.fault(call))
@@ -160,7 +162,11 @@ class _Hearing:
                 true = pairs[0].counterpart(self._replay(call.mapped(lambda array: array.astype(np.float64))))
             except NoReference:
                 return pairs
-        return [replace(pairs[0], expected=true)] if true is not None and true.shape == pairs[0].got.shape else pairs
+        return (
+            [replace(pairs[0], expected=true)]
+            if true is not None and true.shape == pairs[0].got.shape
+            else pairs
+        )
 
 
 def _identical(pair: Pair) -> bool:

@@ -22,10 +22,10 @@ _ORDINARY = 0.01
 
 
 def loss_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
-    if "c" in (pair.got.dtype.kind, pair.expected.dtype.kind) or pair.got.dtype.kind == "b":
+    if "c" in (pair.dtype.kind, pair.expected.dtype.kind) or pair.dtype.kind == "b":
         return None
     rules: tuple[Callable[[OpCall, Pair, Traits], Lost | None], ...]
-    rules = (_flushed, _merged, _collapsed, _absorbed, _saturated) if limits_of(pair.got.dtype) else (_wrapped,)
+    rules = (_flushed, _merged, _collapsed, _absorbed, _saturated) if limits_of(pair.dtype) else (_wrapped,)
     for rule in rules:
         if lost := rule(call, pair, traits):
             worst = pair.worst(np.nan_to_num(lost[1], nan=-1, posinf=-1))
@@ -38,7 +38,7 @@ def _flushed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     got, expected = pair.sample
     if not _most((got == 0) & (expected != 0), expected != 0, fewest=min(got.size, 4)):
         return None
-    limits = limits_of(pair.got.dtype)
+    limits = limits_of(pair.dtype)
     assert limits
     size = np.abs(pair.expected)
     flushed = (pair.got == 0) & (size > 0) & (size < limits.least)
@@ -50,7 +50,7 @@ def _flushed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     if limits.least < 1e-30 and size.max() > limits.least / FLOAT32_EPS:
         return None
     share = np.count_nonzero(flushed) / np.count_nonzero(size)
-    message = f"{share:.0%} of the nonzero values of {pair.name} are too small for {pair.got.dtype.name}"
+    message = f"{share:.0%} of the nonzero values of {pair.name} are too small for {pair.dtype.name}"
     return f"{message}, and become 0", np.where(flushed, size, 0)
 
 
@@ -69,7 +69,7 @@ def _merged(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
         return None
     message = (
         f"{before.size:,} distinct integers from {before[0]:.0f} to {before[-1]:.0f} "
-        f"merge into {after.size:,} in {pair.got.dtype.name}"
+        f"merge into {after.size:,} in {pair.dtype.name}"
     )
     return message, np.where(kept, np.abs(got - pair.expected), 0)
 
@@ -79,11 +79,14 @@ def _collapsed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     if call.backward or not (traits.casts or traits.counts):
         return None
     got, expected = pair.sample
-    low, high, dtype = expected.min(), expected.max(), pair.got.dtype.name
-    if low > 0.9 and high < 1 and np.mean(got == 1) >= 0.5 and eps_of(pair.got.dtype) > FLOAT32_EPS:
+    low, high, dtype = expected.min(), expected.max(), pair.dtype.name
+    if low > 0.9 and high < 1 and np.mean(got == 1) >= 0.5 and eps_of(pair.dtype) > FLOAT32_EPS:
         message = f"values just below 1, such as decay rates, become exactly 1 in {dtype}"
         return message, np.where(pair.got == 1, 1 - pair.expected, 0)
-    if not (low >= 16 or MASK_LEVEL * 0.9 < low <= high <= -16) or not np.std(got - expected) > np.std(expected) / 5:
+    if (
+        not (low >= 16 or MASK_LEVEL * 0.9 < low <= high <= -16)
+        or not np.std(got - expected) > np.std(expected) / 5
+    ):
         return None
     before, after = np.unique(expected).size, np.unique(got).size
     if before < 2 * _FEWEST or after > before / 2:
@@ -94,10 +97,10 @@ def _collapsed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
 
 def _absorbed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     """An update is too small to change most of what it is added to."""
-    if call.backward or not traits.adds or len(call.inputs) < 2 or eps_of(pair.got.dtype) <= FLOAT32_EPS:
+    if call.backward or not traits.adds or len(call.inputs) < 2 or eps_of(pair.dtype) <= FLOAT32_EPS:
         return None
     before = call.inputs[pair.position]
-    if before.shape != pair.got.shape or before.dtype != pair.got.dtype:
+    if before.shape != pair.got.shape or before.dtype != pair.dtype:
         return None
     (got, expected), start = pair.sample, pair.sampled(before)
     updated = (expected != start) & (start > MASK_LEVEL * 0.9)
@@ -105,32 +108,36 @@ def _absorbed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     share = 0.5 if call.changes and not any(call.requires_grad[1:]) else 0.97
     if np.count_nonzero(updated) < _FEWEST or (lost := np.mean((got == start)[updated])) <= share:
         return None
-    message = f"{lost:.0%} of what is added is too small to change the {pair.got.dtype.name} value that it is added to"
+    message = (
+        f"{lost:.0%} of what is added is too small to change the {pair.dtype.name} value that it is added to"
+    )
     return message, np.where(pair.got == before, np.abs(pair.expected - widened(before)), 0)
 
 
 def _saturated(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     """An 8-bit float stops at its largest value."""
-    limits = limits_of(pair.got.dtype)
+    limits = limits_of(pair.dtype)
     if limits is None or pair.got.itemsize > 1:
         return None
     clipped = np.isfinite(pair.got) & (np.abs(pair.expected) > 2 * limits.largest)
     if np.mean(clipped) < 0.01:
         return None
-    message = f"{np.mean(clipped):.0%} of the values are clipped to {pair.got.dtype.name}'s {limits.largest:g}"
+    message = f"{np.mean(clipped):.0%} of the values are clipped to {pair.dtype.name}'s {limits.largest:g}"
     return message, np.where(clipped, np.abs(pair.expected), 0)
 
 
 def _wrapped(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     """True values lie outside a narrow integer dtype. The pair expects them, not what they wrap to."""
-    if pair.got.dtype.kind not in "iu" or pair.got.itemsize == 8 or not (traits.casts or traits.counts):
+    if pair.dtype.kind not in "iu" or pair.got.itemsize == 8 or not (traits.casts or traits.counts):
         return None
-    limits = np.iinfo(pair.got.dtype)
+    limits = np.iinfo(pair.dtype)
     true = pair.expected.astype(np.float64)
     outside = np.isfinite(true) & ((true <= limits.min - 1) | (true >= limits.max + 1))
     if not outside.any():
         return None
-    message = f"{np.count_nonzero(outside):,} of {outside.size:,} values do not fit {limits.dtype}, and wrap around"
+    message = (
+        f"{np.count_nonzero(outside):,} of {outside.size:,} values do not fit {limits.dtype}, and wrap around"
+    )
     return message, np.where(outside, np.abs(true), 0)
 
 

@@ -52,6 +52,8 @@ class Traits:
     # What becomes of a NaN or Inf that goes in.
     selects: bool = False
     """One that does not come out was left behind on purpose."""
+    clips: bool = False
+    """It can put the dtype's largest value in an Inf's place, which hides an overflow and does not undo it."""
     saturates: bool = False
     """It gives the same for an infinite input as for a very large one."""
     explodes: bool = False
@@ -102,7 +104,10 @@ _RECURRENT = "lstm gru rnn_tanh rnn_relu"
 _EXTREMES = "max min amax amin aminmax argmax argmin median nanmedian mode cummax cummin sort argsort"
 
 _ROWS: list[tuple[str, dict[str, Any]]] = [
-    ("rand rand_like randn* randint* randperm bernoulli multinomial normal uniform *_normal", {"skip": RANDOM}),
+    (
+        "rand rand_like randn* randint* randperm bernoulli multinomial normal uniform *_normal",
+        {"skip": RANDOM},
+    ),
     ("*_uniform random poisson exponential geometric cauchy gumbel_softmax orthogonal", {"skip": RANDOM}),
     ("empty empty_* new_empty* resize resize_as", {"skip": UNINITIALISED}),
     ("as_strided* set", {"skip": "reads memory outside its inputs"}),
@@ -127,11 +132,18 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
     ("qr linalg_qr", {"signs": True, "loose": (0,)}),
     ("*eig *eigvals *lu_factor* lu linalg_lu *ldl_factor* geqrf *lstsq lobpcg", {"loose": (0, 1, 2, 3)}),
     ("nansum nanmean nll_loss index_put scatter relu6 hardtanh threshold", {"selects": True}),
+    ("clamp clamp_m?? clip nan_to_num maximum minimum max min", {"clips": True}),
     ("*softmax softmin exp exp2 expm1 erf erfc atan *attention*", {"saturates": True}),
     ("exp exp2 expm1 cosh", {"explodes": True}),
-    ("isnan isinf isfinite isneginf isposinf isclose eq ne lt le gt ge any all *_like new_*", {"inspects": True}),
+    (
+        "isnan isinf isfinite isneginf isposinf isclose eq ne lt le gt ge any all *_like new_*",
+        {"inspects": True},
+    ),
     ("add sub subtract addcmul addcdiv lerp fused_*", {"adds": True}),
-    ("arange linspace cumsum add sub subtract rsub mul multiply pow square sum matmul mm bmm", {"counts": True}),
+    (
+        "arange linspace cumsum add sub subtract rsub mul multiply pow square sum matmul mm bmm",
+        {"counts": True},
+    ),
 ]
 
 

@@ -10,15 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from opscope.hooks.dtypes import numpy_dtype
 from opscope.hooks.finding import Role, Worst
-from opscope.hooks.judge.precision import wide_dtype
+from opscope.hooks.judge.precision import limits_of, wide_dtype
 from opscope.hooks.op_call import Array, OpCall, Results
 from opscope.hooks.record import memory_order
 
 _SAMPLE = 4096
 _SHORTEST_ROW = 32
 _BLOCK = 1 << 15  # Elements. A few float64 arrays of this size stay in a core's cache.
-_NAMES = {"output": "output {}", "changed": "input {} after the call", "grad_input": "the gradient of input {}"}
+_NAMES = {
+    "output": "output {}",
+    "changed": "input {} after the call",
+    "grad_input": "the gradient of input {}",
+}
 
 
 class Mismatch(Exception):
@@ -31,6 +36,8 @@ class Pair:
     position: int
     got: Array
     expected: Array
+    dtype: np.dtype[Any]
+    """The narrowest that it has been: under autocast, a float32 gradient was computed in 16 bits."""
 
     @property
     def name(self) -> str:
@@ -38,7 +45,9 @@ class Pair:
 
     def counterpart(self, results: Results) -> Array | None:
         """The same tensor from another replay."""
-        return results.changed.get(self.position) if self.role == "changed" else results.outputs[self.position]
+        return (
+            results.changed.get(self.position) if self.role == "changed" else results.outputs[self.position]
+        )
 
     def rows(self, array: Array) -> Array:
         """An array of this pair's shape as a matrix, whose rows are neighbours in the device's memory."""
@@ -105,7 +114,11 @@ def paired(call: OpCall, got: Results, expected: Results) -> list[Pair]:
         if other is None:
             other = call.inputs[position] if role == "changed" else np.zeros(array.shape)
         if other.shape == array.shape:  # An `out=` tensor may have been resized.
-            pairs.append(Pair(role, position, array, other))
+            through = [numpy_dtype(name) for name in call.output_dtypes if call.backward and limits_of(name)]
+            dtype = min(
+                [array.dtype, *through], key=lambda dtype: dtype.itemsize // (1 + (dtype.kind == "c"))
+            )
+            pairs.append(Pair(role, position, array, other, dtype))
     return pairs
 
 

@@ -72,5 +72,7 @@ def as_autocast(call: OpCall, traits: Traits) -> OpCall:
     name = call.precision.get("autocast")
     if not traits.engine or name not in call.output_dtypes:
         return call
-    lowered = [array.astype(numpy_dtype(name)) if array.dtype == np.float32 else array for array in call.inputs]
+    lowered = [
+        array.astype(numpy_dtype(name)) if array.dtype == np.float32 else array for array in call.inputs
+    ]
     return replace(call, inputs=lowered)

@@ -54,7 +54,7 @@ def pattern_of(pair: Pair, allowance: Allowance, eps: float, moves: Sequence[Arr
         spread = np.maximum(spread, np.median(spread))
     sample = _Sample(got - expected, expected, step, spread, moves)
     patterns = [_bias(sample, pair.role == "grad_input"), _scatter(sample)]
-    if eps == eps_of(pair.got.dtype):
+    if eps == eps_of(pair.dtype):
         patterns.append(_truncation(sample, eps))
     return max(patterns)
 
@@ -81,7 +81,9 @@ def _scatter(sample: _Sample) -> Pattern:
     # One element's spread is known only roughly, so no element may decide alone.
     size = np.sqrt(np.mean(np.minimum((errors / unit) ** 2, 16)))
     score = size / (1 + _STANDARD_ERRORS / np.sqrt(2 * errors.size))
-    return Pattern(float(score), "has more error throughout than rounding explains, as from a narrow accumulator")
+    return Pattern(
+        float(score), "has more error throughout than rounding explains, as from a narrow accumulator"
+    )
 
 
 def _truncation(sample: _Sample, eps: float) -> Pattern:

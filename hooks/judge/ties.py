@@ -23,7 +23,9 @@ def untied(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Pair:
     is_index = pair.got.dtype.kind == "i" and (pair.position == 1 or call.op.startswith("arg"))
     axis = _axis(call, traits)
     try:
-        got, expected = (_picked(source, a, axis, traits) if is_index else a for a in (pair.got, pair.expected))
+        got, expected = (
+            _picked(source, a, axis, traits) if is_index else a for a in (pair.got, pair.expected)
+        )
     except (IndexError, ValueError):
         return pair
     if traits.ranks and axis is not None and source.ndim:

@@ -60,7 +60,9 @@ class _AllowanceTrial(Trial):
         pair = self.pair
         expected = pair.rows(pair.expected)
         allowed = self._allowance.of(expected, self._spread)
-        ratios = pair.from_rows(error_ratios(pair.rows(pair.got), expected, allowed, self._allowance))
+        ratios = pair.from_rows(
+            error_ratios(pair.rows(pair.got), expected, allowed, self._allowance, pair.dtype)
+        )
         allowed = np.nan_to_num(pair.from_rows(allowed), posinf=0)
         worst = pair.worst(ratios, allowed)
         evidence = Evidence(call, pair.expected, allowed)
@@ -110,13 +112,15 @@ class RoundedTrial(_AllowanceTrial):
             hint = f", and {self._pattern.message}" * (self._pattern.score > 1 and fault.kind == "wrong")
             return replace(fault, message=fault.message + hint)
         # No element is out by itself, so the evidence is set against what correct rounding gives.
-        pair, limits = self.pair, limits_of(self.pair.got.dtype)
+        pair, limits = self.pair, limits_of(self.pair.dtype)
         assert limits
         size = np.nan_to_num(np.abs(pair.expected), posinf=0)
         allowed = np.maximum(limits.eps / 2 * 2 ** np.floor(np.log2(size)), limits.least)
         beyond = np.nan_to_num(np.abs(widened(pair.got) - pair.expected) - allowed, nan=-1, posinf=-1)
         message = f"{pair.name} {self._pattern.message}"
-        return Fault("wrong", message, pair.worst(beyond, allowed), self.score, Evidence(call, pair.expected, allowed))
+        return Fault(
+            "wrong", message, pair.worst(beyond, allowed), self.score, Evidence(call, pair.expected, allowed)
+        )
 
     def _measure(self) -> None:
         self._errors = errors_of(self.pair, self._allowance, self._spread)

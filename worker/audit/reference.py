@@ -100,7 +100,13 @@ def _spawn() -> tuple[subprocess.Popen[bytes], Channel]:
         descriptors = theirs.fileno(), memory
         frameworks = [name for name in FRAMEWORKS if name in sys.modules]
         process = subprocess.Popen(
-            [sys.executable, "-m", "opscope.worker.audit.reference_process", *map(str, descriptors), *frameworks],
+            [
+                sys.executable,
+                "-m",
+                "opscope.worker.audit.reference_process",
+                *map(str, descriptors),
+                *frameworks,
+            ],
             pass_fds=descriptors,
             env=_ENVIRONMENT,
             cwd="/",

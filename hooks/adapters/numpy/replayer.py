@@ -29,7 +29,9 @@ class NumpyReplayer(Replayer):
             return widened(np.empty(0, dtype)).dtype if wide else dtype
 
         args, kwargs = fill(call.template, call.inputs, resolve)
-        returned = [leaf for leaf in leaves(function(*args, **kwargs)) if isinstance(leaf, np.ndarray | np.generic)]
+        returned = [
+            leaf for leaf in leaves(function(*args, **kwargs)) if isinstance(leaf, np.ndarray | np.generic)
+        ]
         changed = {position: call.inputs[position] for position in call.changes}
         return Results([np.asarray(leaf) for leaf in returned or changed.values()], changed)
 

@@ -35,12 +35,17 @@ class TorchReplayer(Replayer):
     def resolve(self, call: OpCall) -> Callable[..., Any]:
         if call.function in _TRANSFERS:
             return lambda tensor, *_, **__: tensor.clone()
-        if any(isinstance(leaf, Opaque) and leaf.type_name.endswith("Generator") for leaf in leaves(call.template)):
+        if any(
+            isinstance(leaf, Opaque) and leaf.type_name.endswith("Generator")
+            for leaf in leaves(call.template)
+        ):
             raise NoReference(RANDOM)
         found = named(call)
         if inspect.isclass(found) and issubclass(found, torch.autograd.Function):
             raise NoReference(OPAQUE)
-        function: Callable[..., Any] = found if callable(found) else operator.attrgetter(call.function.split(".")[-1])
+        function: Callable[..., Any] = (
+            found if callable(found) else operator.attrgetter(call.function.split(".")[-1])
+        )
         return function
 
     def replay(self, function: Callable[..., Any], call: OpCall, *, wide: bool, noise: float = 0) -> Results:
@@ -48,7 +53,9 @@ class TorchReplayer(Replayer):
             function = torch.Tensor.double
         if _dropout(call) == NO_DROPOUT:
             call = _with_dropout(call, 0.0)
-        default = next((name for name in call.output_dtypes if name in ("float16", "bfloat16", "float64")), "float32")
+        default = next(
+            (name for name in call.output_dtypes if name in ("float16", "bfloat16", "float64")), "float32"
+        )
         torch.set_default_dtype(TENSORS.dtype_of("float64" if wide else default))
         if not noise:
             _GENERATOR.manual_seed(0)  # So the noisy replays that follow are the same each time.
@@ -85,11 +92,15 @@ def _run(function: Callable[..., Any], call: OpCall, device: str, wide: bool) ->
     with torch.set_grad_enabled(call.backward):
         # Autograd refuses to write to a leaf.
         tensors = [s.clone() if call.backward and n in call.changes else s for n, s in enumerate(sources)]
-        args, kwargs = fill(call.template, [tensors[call.repeats.get(n, n)] for n in range(len(tensors))], resolve)
+        args, kwargs = fill(
+            call.template, [tensors[call.repeats.get(n, n)] for n in range(len(tensors))], resolve
+        )
         if kwargs.get("device") is not None:
             kwargs["device"] = device
         if function is torch.Tensor.to:
-            args = [device if isinstance(given, str | int) and n == 1 else given for n, given in enumerate(args)]
+            args = [
+                device if isinstance(given, str | int) and n == 1 else given for n, given in enumerate(args)
+            ]
         kwargs.pop("pin_memory", None)
         returned = [leaf for leaf in leaves(function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
     changed = {position: tensors[call.repeats.get(position, position)] for position in call.changes}
@@ -98,12 +109,18 @@ def _run(function: Callable[..., Any], call: OpCall, device: str, wide: bool) ->
         arrays = {position: TENSORS.to_numpy(tensor) for position, tensor in changed.items()}
         return Results([TENSORS.to_numpy(output) for output in outputs], arrays)
 
-    flowing = [(o, g) for o, g in zip(outputs, call.grad_outputs, strict=True) if g is not None and o.requires_grad]
+    flowing = [
+        (o, g) for o, g in zip(outputs, call.grad_outputs, strict=True) if g is not None and o.requires_grad
+    ]
     wanted_sources = [source for source in sources if source.requires_grad]
     weights = [TENSORS.from_numpy(gradient).to(device, output.dtype) for output, gradient in flowing]
-    gradients = iter(torch.autograd.grad([output for output, _ in flowing], wanted_sources, weights, allow_unused=True))
+    gradients = iter(
+        torch.autograd.grad([output for output, _ in flowing], wanted_sources, weights, allow_unused=True)
+    )
     found = [next(gradients) if source.requires_grad else None for source in sources]
-    return Results([None if gradient is None else TENSORS.to_numpy(gradient.to_dense()) for gradient in found])
+    return Results(
+        [None if gradient is None else TENSORS.to_numpy(gradient.to_dense()) for gradient in found]
+    )
 
 
 def _dropout_place(call: OpCall) -> tuple[int, str] | None:
@@ -112,7 +129,9 @@ def _dropout_place(call: OpCall) -> tuple[int, str] | None:
         return None
     if call.op == "scaled_dot_product_attention":
         return 4, "dropout_p"
-    return next(((n, "dropout") for n, given in enumerate(call.template[0]) if isinstance(given, float)), None)
+    return next(
+        ((n, "dropout") for n, given in enumerate(call.template[0]) if isinstance(given, float)), None
+    )
 
 
 def _dropout(call: OpCall) -> Any:
@@ -154,7 +173,12 @@ class _Noise(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         name = func.overloadpacket.__name__
-        if func.is_view or name in ("_unsafe_view", "_to_copy") or traits_of(name).moves or traits_of(name).ties:
+        if (
+            func.is_view
+            or name in ("_unsafe_view", "_to_copy")
+            or traits_of(name).moves
+            or traits_of(name).ties
+        ):
             return result
         for tensor in leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.float64, torch.complex128):
