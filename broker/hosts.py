@@ -68,6 +68,15 @@ class Hosts:
         log.info("%s is ready (pid %d)", device, pid)
         return device
 
+    def start(self, device: Device) -> None:
+        """Puts a new worker to work. Those of a new host line up as listed, whichever came up first."""
+        self._dispatch.ready(device)
+        siblings = device.supervisor.devices.values()
+        if not any(sibling.used or sibling.request or not sibling.worker for sibling in siblings):
+            for sibling in siblings:
+                self._dispatch.rotation.withdraw(sibling)
+                self._dispatch.ready(sibling)
+
     def exited(self, supervisor: Peer, name: str, spawn: int, last_ticket: int, end: dict[str, Any]) -> None:
         fields(end, cause=str, traceback=str, failed_starts=int)
         if (device := supervisor.devices.get(name)) is None:

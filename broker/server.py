@@ -171,7 +171,7 @@ class Broker:
         self._peers[route] = peer
         self._send(peer, (protocol.WELCOME, self._limits._asdict(), next(self._dispatch.tickets)))
         if device:
-            self._dispatch.ready(device)
+            self._hosts.start(device)
 
     def _key(self, frame: zmq.Frame, role: str) -> Key | None:
         if not self._keyring or not (public_key := _public_key(frame)):
