@@ -107,7 +107,7 @@ def _expand(word: str) -> list[tuple[str, dict[str, str]]]:
         log.warning("no %s device was found on this host; %s is taken on trust", kind, word)
     elif not found.ids or (id_.isdecimal() and id_ not in found.ids):
         allowed = os.environ.get(found.variable)
-        reason = f"it has {len(found.ids)}" if allowed is None else f"{found.variable} is {allowed!r}"
+        reason = f"{len(found.ids)} are available" if allowed is None else f"{found.variable} is {allowed!r}"
         raise ValueError(f"this host offers no {word}: {reason}. Give another device, or `auto`")
     elif id_ and id_ not in found.ids and found.variable in os.environ:
         raise ValueError(f"{word} is not in {found.variable}, which is {os.environ[found.variable]!r}")
@@ -130,6 +130,8 @@ def _find(kind: str) -> _Found:
             # The drivers stop at the first entry that names no device.
             ids = itertools.takewhile(lambda entry: entry not in ("", "-1", "NoDevFiles"), entries)
             return _Found(variable, list(ids), True)
+    if "SLURM_JOB_ID" in os.environ:  # Slurm sets the variable for what it grants. The rest is not ours.
+        return _Found(vendor.variables[0], [], True)
     return _Found(vendor.variables[0], [str(index) for index in range(count)], count > 0)
 
 
@@ -139,4 +141,5 @@ def _local_name(name: str) -> str:
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))

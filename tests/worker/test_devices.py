@@ -9,7 +9,7 @@ from opscope.worker.devices import NO_DEVICE_VISIBLE, discover
 @pytest.fixture(autouse=True)
 def host(tmp_path, monkeypatch):
     """Eight cores and no accelerator. `host(tool, listing)` installs a vendor's tool."""
-    for variable in (*NO_DEVICE_VISIBLE, "OMP_NUM_THREADS", "CUDA_DEVICE_ORDER"):
+    for variable in (*NO_DEVICE_VISIBLE, "OMP_NUM_THREADS", "CUDA_DEVICE_ORDER", "SLURM_JOB_ID"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8), raising=False)
@@ -41,7 +41,7 @@ def test_each_nvidia_worker_sees_only_its_own_card(host):
     host("nvidia-smi", "GPU 0: A100 (UUID: GPU-a)\n  MIG 1g.5gb Device 0:\nGPU 1: A100 (UUID: GPU-b)")
     assert seen_as("CUDA_VISIBLE_DEVICES") == {"cuda:0": "0", "cuda:1": "1"}
     assert {device.local_name for device in discover("auto")} == {"cuda:0"}
-    with pytest.raises(ValueError, match="offers no cuda:2: it has 2"):
+    with pytest.raises(ValueError, match="offers no cuda:2: 2 are available"):
         discover("cuda:2")
 
 
@@ -83,6 +83,13 @@ def test_hidden_cards_are_never_used(host, monkeypatch, inherited):
     assert {device.local_name for device in discover("auto")} == {"cpu"}
     with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES"):
         discover("cuda:0")
+
+
+def test_a_slurm_job_takes_only_what_it_was_granted(host, monkeypatch):
+    host("nvidia-smi", "GPU 0: A100")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
+    assert seen_as("OMP_NUM_THREADS") == {"cpu:0": "1", "cpu:1": "1"}
 
 
 def test_listed_cards_are_taken_on_trust_where_nothing_can_count_them(caplog):

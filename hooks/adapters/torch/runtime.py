@@ -70,6 +70,10 @@ def _pop_modes(depth: int) -> None:
         _C._pop_torch_function_stack()
 
 
+def _in_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 _SETTINGS: list[_Setting] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (_default_device, torch.set_default_device),
@@ -79,6 +83,7 @@ _SETTINGS: list[_Setting] = [
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     (lambda: _SMALLEST_DENORMAL * 1.0 == 0, torch.set_flush_denormal),
+    (_in_process_group, lambda wanted: wanted or torch.distributed.destroy_process_group()),
     *_autocast("cpu"),
     *_autocast("cuda"),
     _legacy(_C._get_float32_matmul_precision, _C._set_float32_matmul_precision),

@@ -1,0 +1,46 @@
+"""`opscope down`: stops the user's cluster, and clears up after one that was killed."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import socket
+import time
+
+import psutil
+
+from opscope.broker.address import default_file
+from opscope.client.cli.exits import CLEAN, UsageError
+from opscope.client.service import lock
+from opscope.client.service.slurm import SlurmJobs
+
+_PATIENCE_SECONDS = 90  # Longer than the cluster waits for its workers and for scancel.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none: OPSCOPE_HOME says which cluster is meant."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    owner = lock.owner()
+    if owner:
+        if owner.host != socket.gethostname():
+            raise UsageError(f"the cluster runs on {owner.host}; run `opscope down` there")
+        with contextlib.suppress(psutil.NoSuchProcess):
+            _stop(psutil.Process(owner.pid))
+    with lock.hold():
+        jobs = SlurmJobs()
+        stopped = owner or jobs.ids
+        default_file().unlink(missing_ok=True)
+        jobs.cancel()
+    print("The cluster has stopped." if stopped else "No cluster is running.")
+    return CLEAN
+
+
+def _stop(process: psutil.Process) -> None:
+    process.terminate()
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while process.status() != psutil.STATUS_ZOMBIE:  # `wait` would wait for its parent to reap it too.
+        if time.monotonic() > deadline:
+            process.kill()
+        time.sleep(0.02)

@@ -1,0 +1,113 @@
+"""A request cannot tell what ran before it on the same worker."""
+
+import os
+import sys
+
+import pytest
+
+from opscope.client import Client, LocalCluster, RemoteError
+
+
+@pytest.fixture
+def one(client):
+    return client.options(device="cpu:0")
+
+
+@pytest.fixture
+def other(shared_cluster):
+    with Client(shared_cluster.address) as client:
+        yield client.options(device="cpu:0")
+
+
+def test_the_processs_settings_are_put_back_even_after_an_error(one, tmp_path):
+    def look():
+        import logging
+        import warnings
+
+        import numpy
+        import torch
+
+        return [
+            (torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_default_device()),
+            (torch.get_num_threads(), torch.is_autocast_enabled("cpu"), torch.backends.mkldnn.enabled),
+            (torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()),
+            (torch.distributed.is_initialized(), numpy.geterr(), os.getcwd(), dict(os.environ), sys.path),
+            (logging.root.level, len(logging.root.handlers), repr(warnings.filters), sys.stdout.name),
+        ]
+
+    def meddle():
+        import logging
+        import warnings
+
+        import numpy
+        import torch
+
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        torch.set_default_dtype(torch.float64)
+        torch.set_grad_enabled(False)
+        torch.set_default_device("meta")
+        torch.set_num_threads(3)
+        torch.set_autocast_enabled("cpu", True)
+        torch.backends.mkldnn.enabled = False
+        torch.set_float32_matmul_precision("medium")
+        torch.set_deterministic_debug_mode("error")
+        numpy.seterr(all="raise")
+        os.chdir(tmp_path)
+        os.environ["ADDED"] = "1"
+        del os.environ["PATH"]
+        sys.path.insert(0, "elsewhere")
+        logging.basicConfig(level="DEBUG")
+        warnings.simplefilter("error")
+        sys.stdout = sys.stderr
+        raise KeyError("meddled")
+
+    one.run(look)
+    before = one.run(look)
+    with pytest.raises(RemoteError, match="meddled"):
+        one.run(meddle)
+    assert one.run(look) == before
+
+
+def test_modules_of_one_name_stay_apart(one, other, tmp_path):
+    for owner in ("ann", "bo"):
+        (tmp_path / owner).mkdir()
+        (tmp_path / owner / "config.py").write_text(f"OWNER = {owner!r}")
+        (tmp_path / owner / "job.py").write_text("import config\ndef owner(): return config.OWNER")
+    for client, owner in [(one, "ann"), (other, "bo"), (one, "ann"), (one, "bo")]:
+        assert client.run(f"{tmp_path / owner}/job.py:owner") == owner
+    assert other.run(lambda: {"config", "job"} & set(sys.modules)) == set()
+
+
+def test_a_module_stays_loaded_for_its_own_client_alone(one, other, tmp_path):
+    (tmp_path / "job.py").write_text("calls = []\ndef count():\n    calls.append(1)\n    return len(calls)")
+    assert [client.run(f"{tmp_path}/job.py:count") for client in (one, one, other, one)] == [1, 2, 1, 3]
+
+
+def test_what_a_module_sets_on_import_holds_for_each_of_its_requests(one, other, tmp_path):
+    (tmp_path / "job.py").write_text("import os\nos.environ['MODE'] = 'x'\ndef mode(): return os.getenv('MODE')")
+    assert [one.run(f"{tmp_path}/job.py:mode") for _ in range(2)] == ["x", "x"]
+    assert other.run("os.getenv", "MODE") is None
+
+
+def test_a_module_that_is_found_only_at_run_time_is_not_kept(one, tmp_path):
+    def load(folder, name):
+        sys.path.insert(0, folder)
+        return __import__(name).VALUE
+
+    for value in (1, 22):
+        (tmp_path / "plugin.py").write_text(f"VALUE = {value}")
+        assert one.run(load, str(tmp_path), "plugin") == value
+
+
+def test_a_users_module_hides_a_loaded_one_only_for_its_request(one, other, tmp_path):
+    (tmp_path / "msgpack.py").write_text("def mine(): return True")
+    assert one.run(f"{tmp_path}/msgpack.py:mine")
+    assert other.run("msgpack.packb", 1) == b"\x01"
+
+
+def test_an_init_file_runs_once_and_its_effects_last(tmp_path):
+    (tmp_path / "back_end.py").write_text("loads = []")
+    (tmp_path / "init.py").write_text("import os, back_end\nos.environ['VENDOR'] = 'x'\nback_end.loads += [1]")
+    (tmp_path / "job.py").write_text("import os, back_end\ndef f(): return os.getenv('VENDOR'), back_end.loads")
+    with LocalCluster("cpu:0", init=tmp_path / "init.py") as cluster, Client(cluster.address) as client:
+        assert [client.run(f"{tmp_path}/job.py:f") for _ in range(2)] == [("x", [1])] * 2
