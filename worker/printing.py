@@ -36,6 +36,11 @@ def last_words(scratch: Path) -> str:
         return ""
 
 
+class _Buffer(io.BufferedWriter):
+    def close(self) -> None:
+        """The next request needs it too."""
+
+
 class _Stream(io.RawIOBase):
     """One of the two streams."""
 
@@ -57,9 +62,6 @@ class _Stream(io.RawIOBase):
 
     def fileno(self) -> int:
         return self._number
-
-    def close(self) -> None:
-        """The next request needs it too."""
 
     def write(self, data: Any) -> int:
         if os.getpid() != self._pid:  # A forked child, which must not use the worker's socket.
@@ -93,7 +95,7 @@ class _Stream(io.RawIOBase):
             self._read = 0
 
     def _open_text(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(io.BufferedWriter(self), "utf-8", "backslashreplace", line_buffering=True)
+        return io.TextIOWrapper(_Buffer(self), "utf-8", "backslashreplace", line_buffering=True)
 
     def _forward(self, data: bytes) -> None:
         if self.printed is None:

@@ -89,14 +89,16 @@ class Runner:
 
     def tidy(self) -> None:
         """Undoes what the last request did to the process."""
-        if self._modules:
-            self._modules.leave()
-            self._modules = None
+        modules, self._modules = self._modules, None
+        if modules:
+            modules.leave()
         if not self._isolation:
             return
         if len(sys.modules) != len(self._known_modules):
             added = [entry for entry in sys.path if entry not in self._isolation.baseline["path"]]
-            forget_imports(list(sys.modules.keys() - self._known_modules), [*added, self._clients_folder])
+            new = list(sys.modules.keys() - self._known_modules)
+            if forget_imports(new, [*added, self._clients_folder]) and modules:
+                modules.unload()  # They may hold code from those, and nothing would tell of an edit to it.
             self._known_modules = set(sys.modules)
             self._isolation.baseline["path"] += filter(is_library, added)  # A library's vendored packages.
         self._isolation.restore(self._isolation.baseline)
@@ -138,11 +140,12 @@ class Runner:
             if len(self._contexts) >= _MOST_CONTEXTS:
                 self._contexts.clear()
             context = self._contexts[digest] = Context.from_bytes(header[shipped.PREFIX.size : end])
-        modules = self._modules or self._modules_of(context.client)
-        if digest not in modules.digests:
-            modules.learn(digest, context)
-        if not self._modules:
-            self._enter(modules, context)
+        if self._modules:
+            self._modules.enter(digest, context, lasting=True)
+        else:
+            self._modules = self._modules_of(context.client)
+            self._modules.enter(digest, context, lasting=False)
+            self._prepare(self._modules, context)
         stream = io.BytesIO(header)
         stream.seek(end)
         return shipped.unpickler(stream, buffers, context.python)
@@ -156,14 +159,12 @@ class Runner:
         self._clients[client] = modules
         return modules
 
-    def _enter(self, modules: UserModules, context: Context) -> None:
-        self._modules = modules
-        modules.enter()
+    def _prepare(self, modules: UserModules, context: Context) -> None:
         current_modules.set(modules)
         if not self._isolation:
             return
-        if modules.settings:
-            self._isolation.restore(modules.settings)
+        if reused := [state for name, state in modules.effects.items() if name in modules.shown]:
+            self._isolation.restore(reused[-1])  # The latest includes the earlier ones.
         first, others = modules.roots(context)
         sys.path[:] = dict.fromkeys((*first, *sys.path, *others))
         self._clients_folder = context.folder
@@ -173,7 +174,7 @@ class Runner:
     def _load(self, pickles: pickle.Unpickler) -> Call:
         function, args, kwargs = pickles.load()
         if self._isolation and self._modules and self._modules.imported:
-            self._modules.settings = self._isolation.changes()
+            self._modules.effects |= dict.fromkeys(self._modules.imported, self._isolation.changes())
         return placed_call(function, args, kwargs, self._device.local_name)
 
 

@@ -33,44 +33,47 @@ class UserModules:
     """A finder and loader of the sources that one client has sent."""
 
     def __init__(self, mirror: Path) -> None:
-        self.settings: Any = None
-        """What importing them did to the process's settings, to be done again when they are reused."""
-        self.imported = False
-        """Whether any was imported in this request."""
-        self.digests: set[bytes] = set()
-        """Those of the contexts that it has learnt."""
         self.mirror = mirror
         """Where copies of the sources go if this host does not have the client's files."""
         self.functions: dict[bytes, Any] = {}
         """Those that were sent by value and depend on nothing but modules, by their pickles."""
+        self.effects: dict[str, Any] = {}
+        """What importing a module did to the process's settings, to be done again when it is reused."""
+        self.imported: list[str] = []
+        """The modules that this request has run."""
+        self.shown: set[str] = set()
+        """The modules that this request can import."""
+        self._digests: set[bytes] = set()
         self._sources: dict[str, Source] = {}
         self._files: dict[str, str] = {}
+        self._lines: dict[str, Any] = {}
         self._loaded: dict[str, ModuleType] = {}
         self._hidden: dict[str, ModuleType] = {}
-        self._lines: dict[str, Any] = {}
-        self._present = False
+        self._lasting: set[str] = set()
         self._mirrored = False
 
-    def learn(self, digest: bytes, context: Context) -> None:
-        """Takes in a context's sources. An edit to one module unloads all: the others may hold its code."""
-        if any(self._sources.get(name, source) != source for name, source in context.modules.items()):
-            present = self._present
-            self.leave()
-            self._sources, self.digests = {}, set()
-            self._forget()
-            if present:
-                self.enter()
-        self.digests.add(digest)
-        at_home = all(os.path.exists(source.path) for source in context.modules.values() if source.text)
-        for name, source in context.modules.items():
-            self._sources[name] = source
-            self._files[name] = source.path if at_home else self._write_copy(source)
-            with contextlib.suppress(SyntaxError, UnicodeError):  # Importing it will say so.
-                self._remember(source.path, importlib.util.decode_source(source.text))
-        for path, text in context.listings.items():
-            self._remember(path, text)
-        if self._present:
-            self._show()
+    def enter(self, digest: bytes, context: Context, lasting: bool) -> None:
+        """Makes a context's modules importable. Those of a stored value are `lasting`: later requests get them."""
+        if digest not in self._digests:
+            self._learn(context)
+            self._digests.add(digest)
+        if lasting:
+            self._lasting.update(context.modules)
+        linecache.cache.update(self._lines)
+        if context.modules or self._lasting:
+            self._show({*context.modules, *self._lasting} - self.shown)
+
+    def leave(self) -> None:
+        self._withdraw()
+        self.imported.clear()
+        for path in self._lines:
+            linecache.cache.pop(path, None)
+
+    def unload(self) -> None:
+        """Makes the next import of each module run it again."""
+        shown = self._withdraw()
+        self._loaded, self.functions, self.effects = {}, {}, {}
+        self._show(shown)
 
     def roots(self, context: Context) -> tuple[list[str], list[str]]:
         """The folders that go before, and after, the installed packages in `sys.path`."""
@@ -78,32 +81,10 @@ class UserModules:
         copies = [f"{self.mirror}{root}" for root in (*first, *context.other_roots)] if self._mirrored else []
         return first, [*copies, *context.other_roots]
 
-    def enter(self) -> None:
-        self._present, self.imported = True, False
-        self._show()
-
-    def leave(self) -> None:
-        self._present = False
-        if self._sources:
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-            for name in self._sources:
-                if _is_shipped(sys.modules.get(name)):
-                    self._loaded[name] = sys.modules.pop(name)
-            sys.modules.update(self._hidden)
-            self._hidden.clear()
-        for path in self._lines:
-            linecache.cache.pop(path, None)
-
-    def unload(self) -> None:
-        """Makes the next import of each module run it again."""
-        self.leave()
-        self._forget()
-        self.enter()
-
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._sources:
+        if name not in self.shown:
             return None
         file = self._files[name]
         inside = [os.path.dirname(file)] if os.path.basename(file) == "__init__.py" else None
@@ -124,24 +105,44 @@ class UserModules:
     def execute(self, name: str, module: ModuleType) -> None:
         """Runs the source called `name` in `module`. Its frames carry the path that it has on the client."""
         source = self._sources[name]
-        self.imported = True
+        self.imported.append(name)
         vars(module).update({SHIPPED: True, "__file__": self._files[name]})
         exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
 
-    def _forget(self) -> None:
-        self._loaded, self.functions, self.settings = {}, {}, None
+    def _learn(self, context: Context) -> None:
+        if any(self._sources.get(name, source) != source for name, source in context.modules.items()):
+            self.unload()  # All of them, because the others may hold the edited one's code.
+            self._digests.clear()
+        at_home = all(os.path.exists(source.path) for source in context.modules.values() if source.text)
+        for name, source in context.modules.items():
+            self._sources[name] = source
+            self._files[name] = source.path if at_home else self._write_copy(source)
+            with contextlib.suppress(SyntaxError, UnicodeError):  # Importing it will say so.
+                self._remember(source.path, importlib.util.decode_source(source.text))
+        for path, text in context.listings.items():
+            self._remember(path, text)
 
-    def _show(self) -> None:
-        linecache.cache.update(self._lines)
-        if not self._sources:
-            return
-        if self not in sys.meta_path:
-            sys.meta_path = [self, *sys.meta_path]
-        for name, source in self._sources.items():
+    def _show(self, names: set[str]) -> None:
+        if names and not self.shown:
+            sys.meta_path = [self, *sys.meta_path]  # A new list: another thread may be walking the old one.
+        self.shown |= names
+        for name in names:
             other = sys.modules.get(name)
-            if other is not None and not _is_shipped(other) and not _is_resident(other, source):
+            if other is not None and not _is_resident(other, self._sources[name]):
                 self._hidden[name] = sys.modules.pop(name)
-        sys.modules.update(self._loaded)
+            if name in self._loaded:
+                sys.modules[name] = self._loaded[name]
+
+    def _withdraw(self) -> set[str]:
+        shown, self.shown = self.shown, set()
+        if shown:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+            for name in shown:
+                if SHIPPED in getattr(sys.modules.get(name), "__dict__", ()):
+                    self._loaded[name] = sys.modules.pop(name)
+            sys.modules.update(self._hidden)
+            self._hidden.clear()
+        return shown
 
     def _remember(self, path: str, text: str) -> None:
         # With no modification time, linecache never compares the entry with a file.
@@ -166,8 +167,8 @@ def function(data: bytes, python: str) -> Any:
     return known[data]
 
 
-def forget_imports(names: Sequence[str], folders: Sequence[str]) -> None:
-    """Drops those of the named modules that were found in a user's folders without having been sent."""
+def forget_imports(names: Sequence[str], folders: Sequence[str]) -> bool:
+    """Drops those of the named modules, if any, that were found in a user's folders and not sent."""
     roots = tuple(os.path.join(os.path.abspath(folder), "") for folder in folders)
     own = {}
     for name in names:
@@ -177,13 +178,8 @@ def forget_imports(names: Sequence[str], folders: Sequence[str]) -> None:
             own[name] = file
     # Compiled code cannot be unloaded, and its package would not survive a second import.
     compiled = {name.partition(".")[0] for name in own if own[name].endswith(tuple(EXTENSION_SUFFIXES))}
-    for name in own:
-        if name.partition(".")[0] not in compiled:
-            del sys.modules[name]
-
-
-def _is_shipped(module: ModuleType | None) -> bool:
-    return SHIPPED in getattr(module, "__dict__", ())
+    dropped = [sys.modules.pop(name) for name in own if name.partition(".")[0] not in compiled]
+    return bool(dropped)
 
 
 def _is_resident(module: ModuleType, source: Source) -> bool:

@@ -142,6 +142,13 @@ def test_an_imported_function_or_class_brings_its_module(one, write, imported):
     assert one.run(shapes.area, shapes.Square()) == 9
 
 
+def test_a_stored_value_keeps_its_module_in_later_requests(one, write, imported):
+    write("shapes.py", "class Square: pass")
+    square = one.put(imported("shapes").Square())
+    for _ in range(2):
+        assert one.run(lambda square: sys.modules["shapes"].Square is type(square), square)
+
+
 def test_an_import_inside_a_closure_brings_its_module(write, imported):
     def inner():
         import late

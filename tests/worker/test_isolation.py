@@ -75,7 +75,7 @@ def test_modules_of_one_name_stay_apart(one, other, tmp_path):
         (tmp_path / owner / "job.py").write_text("import config\ndef owner(): return config.OWNER")
     for client, owner in [(one, "ann"), (other, "bo"), (one, "ann"), (one, "bo")]:
         assert client.run(f"{tmp_path / owner}/job.py:owner") == owner
-    assert other.run(lambda: {"config", "job"} & set(sys.modules)) == set()
+    assert [c.run(lambda: {"config", "job"} & set(sys.modules)) for c in (one, other)] == [set(), set()]
 
 
 def test_a_module_stays_loaded_for_its_own_client_alone(one, other, tmp_path):
@@ -86,17 +86,16 @@ def test_a_module_stays_loaded_for_its_own_client_alone(one, other, tmp_path):
 def test_what_a_module_sets_on_import_holds_for_each_of_its_requests(one, other, tmp_path):
     (tmp_path / "job.py").write_text("import os\nos.environ['MODE'] = 'x'\ndef mode(): return os.getenv('MODE')")
     assert [one.run(f"{tmp_path}/job.py:mode") for _ in range(2)] == ["x", "x"]
-    assert other.run("os.getenv", "MODE") is None
+    assert [client.run("os.getenv", "MODE") for client in (one, other)] == [None, None]
 
 
 def test_a_module_that_is_found_only_at_run_time_is_not_kept(one, tmp_path):
-    def load(folder, name):
-        sys.path.insert(0, folder)
-        return __import__(name).VALUE
-
+    folder = tmp_path / "plugins"
+    folder.mkdir()
+    (tmp_path / "job.py").write_text(f"import sys\nsys.path.append({str(folder)!r})\nfrom plugin import f")
     for value in (1, 22):
-        (tmp_path / "plugin.py").write_text(f"VALUE = {value}")
-        assert one.run(load, str(tmp_path), "plugin") == value
+        (folder / "plugin.py").write_text(f"def f(): return {value}")
+        assert one.run(f"{tmp_path}/job.py:f") == value
 
 
 def test_a_users_module_hides_a_loaded_one_only_for_its_request(one, other, tmp_path):
