@@ -44,6 +44,10 @@ class Caller(Part, ABC):
     def load(self, name: str) -> None:
         """Loads what a dotted name needs besides its own modules, or raises `NotInstalled`."""
 
+    def lacks_kernel(self, error: Exception) -> bool:
+        """Whether a call raised `error` because its op has no kernel at all for the device."""
+        return False
+
     def signatures(self, name: str, function: Callable[..., Any]) -> Sequence[Signature]:
         """The ways to call `function`, the likeliest first. With none, tensors go first, by position."""
         try:
@@ -72,11 +76,12 @@ class Caller(Part, ABC):
         forward: Callable[[list[Any]], list[Any]],
         tensors: list[Any],
         wanted: Sequence[bool],
-        weights: Sequence[Any],
-    ) -> tuple[list[bool], list[Any]]:
-        """Runs `forward(tensors)`, which may change them in place, and sends a weight back through each output.
+        weigh: Callable[[int, Any], Any],
+    ) -> list[Any]:
+        """Runs `forward(tensors)`, which may change them in place and gives the outputs, and its backward.
 
-        Gives which outputs took theirs, and each tensor's gradient: None unless it is `wanted` and one came.
+        `weigh(position, output)` gives the gradient to send back through an output that takes one. The
+        result is each tensor's gradient: None unless it is `wanted` and one came.
         """
         raise NoBackward("its framework has no gradients")
 

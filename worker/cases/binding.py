@@ -27,8 +27,8 @@ class Binding:
 
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
-    constants: list[Slot] = field(default_factory=list)
-    """The tensors that the function has no gradient for."""
+    constants: list[int] = field(default_factory=list)
+    """The positions of the tensors that the function has no gradient for."""
     takes_device: bool = False
 
     @property
@@ -99,7 +99,7 @@ def _fit(
             by_position = False
             continue
         if not parameter.differentiable:
-            binding.constants += leaves(value)
+            binding.constants += [leaf.index for leaf in leaves(value) if isinstance(leaf, Slot)]
         if by_position and parameter.passed != "by name":
             binding.args.append(value)
         else:

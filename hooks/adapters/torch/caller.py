@@ -44,13 +44,16 @@ class TorchCaller(Caller):
     def load(self, name: str) -> None:
         if not name.startswith("torch.ops."):
             return
-        library = name.split(".")[2]
-        if not _has_ops(library):
+        library, op, *_ = *name.split(".")[2:], ""
+        if not hasattr(getattr(torch.ops, library), op) and not _has_ops(library):
             # A library usually registers its ops when the package of the same name is imported.
             with contextlib.suppress(ModuleNotFoundError):
                 importlib.import_module(library)
             if not _has_ops(library):
                 raise NotInstalled(f"the op library torch.ops.{library} is not installed")
+
+    def lacks_kernel(self, error: Exception) -> bool:
+        return isinstance(error, NotImplementedError) and str(error).startswith("Could not run '")
 
     def signatures(self, name: str, function: Callable[..., Any]) -> Sequence[Signature]:
         found = [] if name.startswith("torch.ops.") else list(super().signatures(name, function))
@@ -85,23 +88,22 @@ class TorchCaller(Caller):
         forward: Callable[[list[Any]], list[Any]],
         tensors: list[Any],
         wanted: Sequence[bool],
-        weights: Sequence[Any],
-    ) -> tuple[list[bool], list[Any]]:
+        weigh: Callable[[int, Any], Any],
+    ) -> list[Any]:
         anchor = torch.zeros((), requires_grad=True)
         tracked = [_Tracked.apply(anchor, [t]) if want else t for t, want in zip(tensors, wanted, strict=True)]
         edges = [torch.autograd.graph.get_gradient_edge(tensor) for tensor in compress(tracked, wanted)]
         try:
-            outputs = forward(tracked)
-            taken = [getattr(output, "requires_grad", False) for output in outputs]
-            if not any(taken):
+            ends = {n: output for n, output in enumerate(forward(tracked)) if output.requires_grad}
+            if not ends:
                 raise NoBackward("no output has a gradient")
-            ends, sent = list(compress(outputs, taken)), list(compress(weights, taken))
-            found = iter(torch.autograd.grad(ends, edges, sent, allow_unused=True))
+            weights = [weigh(*end) for end in ends.items()]
+            found = iter(torch.autograd.grad(list(ends.values()), edges, weights, allow_unused=True))
         except RuntimeError as error:
             if _NO_DERIVATIVE.search(str(error)):
                 raise NoBackward(str(error).splitlines()[0]) from error
             raise
-        return taken, [next(found) if want else None for want in wanted]
+        return [next(found) if want else None for want in wanted]
 
 
 def _has_ops(library: str) -> bool:

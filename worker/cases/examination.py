@@ -1,0 +1,117 @@
+"""Takes one case through its checks, in order: forward, repeats, backward, timing."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from opscope.hooks.adapters import adapter, provides
+from opscope.hooks.adapters.caller import NoBackward
+from opscope.hooks.adapters.replayer import Replayer
+from opscope.hooks.dtypes import name_of
+from opscope.hooks.finding import Finding
+from opscope.hooks.judge.judgement import Fault
+from opscope.hooks.op_call import OpCall, Results
+from opscope.hooks.record import BACKWARD, FORWARD
+from opscope.worker.cases.case import NO_REFERENCE, Case, Options
+from opscope.worker.cases.kernel import Kernel, same_bits
+from opscope.worker.cases.yardstick import Yardstick
+from opscope.worker.timing.subject import Subject
+
+_TIMING_SECONDS = 0.03
+
+Run = Callable[[OpCall], tuple[OpCall, Results]]
+
+
+class _Failed(Exception):
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+class Examination:
+    def __init__(self, case: Case, options: Options, device: str) -> None:
+        self._case, self._options, self._device = case, options, device
+        self._kernel = Kernel(case, device)
+        judged = case.reference != NO_REFERENCE
+        self._yardstick = Yardstick(case, self._kernel, options.evidence) if judged else None
+        self._notes: list[str] = [] if judged else ["unchecked: it ran, and golden_api is `disable`"]
+        self._scores: dict[str, float] = {}
+
+    def run(self) -> dict[str, Any]:
+        """The fields of a result. A failure has a `finding` in place of its message."""
+        try:
+            call = self._check(self._kernel.forward, self._without_dropout(self._kernel.op_call()))
+            if self._options.backward:
+                self._check_backward(call)
+        except _Failed as failed:
+            return {"status": "fail", "finding": failed.finding, "score": failed.finding.excess}
+        checked = FORWARD in self._scores
+        return {
+            "status": "skip" if self._yardstick and not checked else "pass",
+            "message": "; ".join(self._notes),
+            "unchecked": not checked,
+            "score": max(self._scores.values(), default=None),
+            **(self._time() if self._options.time else {}),
+        }
+
+    def _without_dropout(self, call: OpCall) -> OpCall:
+        if self._yardstick and not self._case.reference and provides(call.framework, Replayer):
+            if steady := adapter(call.framework, Replayer).without_dropout(call):
+                self._notes.append("checked with its dropout off")
+                return steady
+        return call
+
+    def _check(self, run: Run, planned: OpCall) -> OpCall:
+        call, got = run(planned)
+        if self._yardstick:
+            self._judge(self._yardstick, call, got)
+        for number in range(2, self._options.repeat + 1):
+            _, again = run(planned)
+            if not _same_results(got, again):
+                if self._yardstick:  # A wrong value says more than a different one.
+                    self._judge(self._yardstick, call, again, f"in run {number}, ")
+                message = f"run {number} gave other bits than run 1, from the same inputs and seed"
+                raise _Failed(_finding(call, got, Fault("wrong", message)))
+        return call
+
+    def _check_backward(self, call: OpCall) -> None:
+        try:
+            self._check(self._kernel.backward, call)
+        except NoBackward as reason:
+            self._notes.append(f"backward unchecked: {reason}")
+
+    def _judge(self, yardstick: Yardstick, call: OpCall, got: Results, when: str = "") -> None:
+        judgement = yardstick.judge(call, got)
+        if judgement.fault:
+            raise _Failed(_finding(call, got, judgement.fault, when))
+        if judgement.score is not None:
+            self._scores[_phase(call)] = judgement.score
+        elif not when:
+            reason = ": ".join(filter(None, (judgement.reason, judgement.detail)))
+            self._notes.append(f"{'backward ' * call.backward}unchecked: {reason}")
+
+    def _time(self) -> dict[str, float]:
+        subject = Subject(self._kernel.call(self._kernel.template), self._device)
+        low, median, high = statistics.quantiles(subject.time(None, _TIMING_SECONDS)["samples"], method="inclusive")
+        return {"median": median, "iqr": high - low}
+
+
+def _phase(call: OpCall) -> str:
+    return BACKWARD if call.backward else FORWARD
+
+
+def _same_results(first: Results, second: Results) -> bool:
+    ours, theirs = ([*results.outputs, *results.changed.values()] for results in (first, second))
+    return len(ours) == len(theirs) and all(map(same_bits, ours, theirs))
+
+
+def _finding(call: OpCall, got: Results, fault: Fault, when: str = "") -> Finding:
+    inputs, outputs = (
+        tuple((array.shape, name_of(array.dtype)) for array in arrays if array is not None)
+        for arrays in (call.inputs, got.outputs)
+    )
+    said = {field.name: getattr(fault, field.name) for field in fields(fault)} | {"message": when + fault.message}
+    record = f"{call.op}.0.{_phase(call)}"
+    return Finding(record, call.op, _phase(call), 0, "", "", 0, **said, inputs=inputs, outputs=outputs)

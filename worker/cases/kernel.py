@@ -1,0 +1,175 @@
+"""The function under test, ready to be run on the device as often as a case needs, from the same inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opscope.hooks.adapters import adapter, provides
+from opscope.hooks.adapters.caller import Caller, NoBackward, NotInstalled
+from opscope.hooks.adapters.interceptor import Interceptor
+from opscope.hooks.adapters.tensors import Tensors
+from opscope.hooks.arguments import Constant, Slot, fill, leaves
+from opscope.hooks.dtypes import name_of
+from opscope.hooks.op_call import Array, OpCall, Results
+from opscope.worker.cases.binding import Binding, Operand, bind, bind_blindly
+from opscope.worker.cases.case import Case, TensorSpec, contiguous_strides
+from opscope.worker.cases.functions import find_function, framework_of, op_name, tensors_in
+from opscope.worker.cases.values import is_inexact, make_storage, seed_of, view_of
+from opscope.worker.job import Call
+
+
+class Kernel:
+    def __init__(self, case: Case, device: str) -> None:
+        self._case, self._device = case, device
+        self.function = find_function(case.function, "api_name")
+        self.framework = framework_of(case.function, self.function)
+        if not provides(self.framework, Caller):
+            raise NotInstalled(f"opscope cannot call {self.framework} from a table")
+        self._caller = adapter(self.framework, Caller)
+        self._tensors = adapter(self.framework, Tensors)
+        self._specs: list[TensorSpec] = []
+        self._operands = [self._operand(entry) for entry in case.inputs]
+        in_place = op_name(case.function).endswith("_") and not case.function.endswith("__")
+        self._outs = [index for index in case.outs if self._operands[index] and not in_place]
+        self.written = self._slots(self._outs or [0] * (in_place and bool(case.inputs)))
+        """The positions of the inputs that the table says are results."""
+        self._seed = seed_of(case.name)
+        self._storages = [make_storage(spec, self._rng(0, n)) for n, spec in enumerate(self._specs)]
+        self.returns_numbers = False
+        """Whether a run has returned a plain number, such as `equal` does."""
+        self._binding = self._bind(self._operands, self._outs)
+        self.template = self._binding.template
+        self.template_without_outs = self._bind(self._without_outs(), []).template if self._outs else self.template
+
+    def template_for(self, name: str, function: Callable[..., Any], framework: str) -> Any:
+        """The arguments for a reference. If they do not fit its signature, it gets them as the kernel does."""
+        caller = adapter(framework, Caller)
+        binding = bind(caller, caller.signatures(name, function), self._without_outs(), [], self._case.attributes)
+        return binding.template if binding else self.template_without_outs
+
+    def op_call(self) -> OpCall:
+        name = self._case.function
+        inputs = [
+            view_of(storage, spec.shape, spec.strides, spec.offset)
+            for spec, storage in zip(self._specs, self._storages, strict=True)
+        ]
+        strides = [spec.strides for spec in self._specs]
+        return OpCall(self.framework, op_name(name), name, self.template, inputs, strides=strides)
+
+    def call(self, template: Any, tensors: list[Any] | None = None) -> Call:
+        args, kwargs = fill(template, self._fresh_tensors() if tensors is None else tensors, self._resolve)
+        if self._binding.takes_device and not self._specs:  # Else `zeros` would run on the host.
+            kwargs["device"] = self._device
+        self._caller.seed(self._seed)
+        return Call(self.function, args, kwargs)
+
+    def forward(self, call: OpCall) -> tuple[OpCall, Results]:
+        """Runs it. The call that comes back has what the judge must know of that run."""
+        tensors = self._fresh_tensors()
+        try:
+            result = self.call(call.template, tensors)()
+        except Exception as error:
+            if self._caller.lacks_kernel(error):
+                raise NotInstalled(str(error).partition(". ")[0]) from None
+            raise
+        self.returns_numbers = any(isinstance(leaf, int | float | complex) for leaf in leaves(result))
+        outputs = [self._tensors.to_numpy(tensor) for tensor in tensors_in(result, self.framework)]
+        after = [self._tensors.to_numpy(tensor) for tensor in tensors]
+        # What should be written to is compared even if it was not, and what should not be, if it was.
+        expected = self.written or (self._binding.constants if outputs else range(len(after)))
+        changed = {
+            position: array
+            for position, array in enumerate(after)
+            if position in expected or not same_bits(array, call.inputs[position])
+        }
+        outputs = outputs or list(changed.values())
+        call = replace(
+            call,
+            output_dtypes=[name_of(output.dtype) for output in outputs],
+            changes=tuple(changed),
+            precision=self._precision(tensors),
+        )
+        return call, Results([*outputs], changed)
+
+    def backward(self, call: OpCall) -> tuple[OpCall, Results]:
+        """As `forward`, for the gradients of a call that has been through it. Raises `NoBackward`."""
+        if self._outs:  # Autograd refuses `out=`.
+            call = replace(call, template=self.template_without_outs, changes=())
+        used = {leaf.index for leaf in leaves(call.template) if isinstance(leaf, Slot)}
+        used -= set(self._binding.constants)
+        wanted = [n in used and is_inexact(array.dtype) for n, array in enumerate(call.inputs)]
+        if not any(wanted):
+            raise NoBackward("no input is a floating-point tensor")
+        weights: dict[int, Array] = {}
+
+        def forward(tensors: list[Any]) -> list[Any]:
+            returned = tensors_in(self.call(call.template, tensors)(), self.framework)
+            return returned or [tensors[position] for position in call.changes]
+
+        def weigh(position: int, output: Any) -> Any:
+            shape = tuple(output.shape)
+            size = int(np.prod(shape))
+            spec = TensorSpec(shape, call.output_dtypes[position], contiguous_strides(shape), 0, size)
+            weights[position] = make_storage(spec, self._rng(1, position)).reshape(shape)
+            return self._on_device(weights[position].copy())
+
+        gradients = self._caller.gradients(forward, self._fresh_tensors(), wanted, weigh)
+        grad_outputs = [weights.get(position) for position in range(len(call.output_dtypes))]
+        arrays = [None if gradient is None else self._tensors.to_numpy(gradient) for gradient in gradients]
+        return replace(call, requires_grad=wanted, grad_outputs=grad_outputs), Results(arrays)
+
+    def _bind(self, operands: list[Operand], outs: list[int]) -> Binding:
+        caller, attributes = self._caller, self._case.attributes
+        signatures = caller.signatures(self._case.function, self.function)
+        binding = bind(caller, signatures, operands, outs, attributes)
+        return binding or bind_blindly(caller, operands, outs, attributes)
+
+    def _operand(self, entry: Any) -> Any:
+        if isinstance(entry, list):
+            return [self._operand(member) for member in entry]
+        if entry is None:
+            return None
+        self._specs.append(entry)
+        return Slot(len(self._specs) - 1, self.framework)
+
+    def _slots(self, indexes: list[int]) -> list[int]:
+        return [slot.index for slot in leaves([self._operands[index] for index in indexes]) if slot]
+
+    def _without_outs(self) -> list[Operand]:
+        return [operand for index, operand in enumerate(self._operands) if index not in self._outs]
+
+    def _rng(self, *purpose: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed, *purpose])
+
+    def _fresh_tensors(self) -> list[Any]:
+        # The view is made on the device, because moving one would close its gaps.
+        return [
+            self._caller.view(self._on_device(storage.copy()), spec.shape, spec.strides, spec.offset)
+            for spec, storage in zip(self._specs, self._storages, strict=True)
+        ]
+
+    def _on_device(self, array: Array) -> Any:
+        self._resolve(Constant("dtype", name_of(array.dtype)))
+        return self._tensors.place(self._tensors.from_numpy(array), self._device)
+
+    def _resolve(self, constant: Constant) -> Any:
+        if constant.kind != "dtype":
+            return self._caller.resolve(constant)
+        try:
+            return self._tensors.dtype_of(constant.name)
+        except ValueError as error:
+            raise NotInstalled(str(error)) from None
+
+    def _precision(self, tensors: list[Any]) -> dict[str, Any]:
+        known = provides(self.framework, Interceptor)
+        return dict(adapter(self.framework, Interceptor).precision(tensors)) if known else {}
+
+
+def same_bits(first: Array | None, second: Array | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return first.shape == second.shape and first.tobytes() == second.tobytes()

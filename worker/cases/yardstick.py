@@ -1,0 +1,106 @@
+"""Has a case's results judged by the audit's reference process, against the function that the table chose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opscope.hooks.adapters import FRAMEWORKS
+from opscope.hooks.adapters.caller import NoBackward
+from opscope.hooks.adapters.replayer import REFERENCE_FAILED
+from opscope.hooks.judge.judgement import Judgement
+from opscope.hooks.judge.precision import eps_of
+from opscope.hooks.judge.tolerance import Tolerance
+from opscope.hooks.op_call import OpCall, Results
+from opscope.worker.audit.reference import REFERENCE
+from opscope.worker.cases.case import BadCase, Case
+from opscope.worker.cases.functions import find_function, framework_of, op_name, tensors_in
+from opscope.worker.cases.kernel import Kernel, same_bits
+
+# What ops-test-kit takes for the half of a tolerance that a row leaves out.
+_USUAL_RTOL, _USUAL_ATOL = 1e-4, 1e-8
+
+
+class Yardstick:
+    def __init__(self, case: Case, kernel: Kernel, evidence: bool) -> None:
+        self._case, self._kernel, self._evidence = case, kernel, evidence
+        self._name = case.reference or case.function
+        self._function = find_function(case.reference, "golden_api") if case.reference else kernel.function
+        self._framework = framework_of(self._name, self._function) if case.reference else kernel.framework
+        REFERENCE.start()
+
+    def judge(self, call: OpCall, got: Results) -> Judgement:
+        """Raises `BadCase` if the table's own reference fails, and `NoBackward` if it has no gradients."""
+        replayed = call
+        if self._case.reference:
+            if call.backward and self._framework != call.framework:
+                raise NoBackward(f"{self._name} is of another framework")
+            template = self._kernel.template_for(self._name, self._function, self._framework)
+            replayed = replace(call, framework=self._framework, op=op_name(self._name), template=template)
+        if not call.backward:
+            got = self._results_to_compare(got)
+        count = len(replayed.output_dtypes if call.backward else got.outputs)
+        tolerances = self._tolerances(call, got)
+        judgement = REFERENCE.judge(replayed, got, self._callable(count), tolerances, self._evidence)
+        if judgement.reason == REFERENCE_FAILED and (self._case.reference or self._is_builtin):
+            problem = f"the reference {self._name} failed: {judgement.detail}. Name another, or `disable`"
+            raise BadCase("golden_api", problem)
+        return judgement.with_evidence(lambda evidence: replace(evidence, call=call))
+
+    @property
+    def _is_builtin(self) -> bool:
+        library, *rest = self._name.split(".")
+        return library in FRAMEWORKS and (rest[0] != "ops" or len(rest) < 3 or rest[1] == "aten")
+
+    def _callable(self, count: int) -> Callable[..., Any] | None:
+        if self._is_builtin and not (self._case.reference or self._kernel.returns_numbers):
+            return None
+        by_name = self._name.partition(".")[0] in FRAMEWORKS
+        return _Plain(self._name if by_name else self._function, self._framework, count)
+
+    def _results_to_compare(self, got: Results) -> Results:
+        written = {position: got.changed[position] for position in self._kernel.written}
+        if self._case.reference:  # It may not write where the kernel does.
+            return Results([*written.values()] or got.outputs)
+        # A result that is both written and returned is judged once, under its output's tolerance.
+        twice = [n for n, array in written.items() if any(same_bits(array, other) for other in got.outputs)]
+        return Results(got.outputs, {n: array for n, array in got.changed.items() if n not in twice})
+
+    def _tolerances(self, call: OpCall, got: Results) -> list[Tolerance | None]:
+        """Gradients take the tolerance of the first output."""
+        count = len(call.output_dtypes if call.backward else got.outputs)
+        pairs = _per_output(self._case.tolerances, count, "precision_tolerances")
+        atols = _per_output(self._case.atols, count, "absolute_precision")
+        stated: list[Tolerance | None] = []
+        for position, result in enumerate(got.outputs):
+            pair, atol = (pairs[0], atols[0]) if call.backward else (pairs[position], atols[position])
+            if result is None or (pair is None and atol is None):
+                stated.append(None)
+                continue
+            eps = eps_of(result.dtype)
+            rtol, share = pair or (eps and max(eps, _USUAL_RTOL), 0.0)
+            stated.append(Tolerance(rtol, _USUAL_ATOL if atol is None else atol, share))
+        return stated
+
+
+def _per_output(entries: tuple[Any, ...], count: int, column: str) -> list[Any]:
+    if len(entries) > max(count, 1):
+        raise BadCase(column, f"it has {len(entries)} entries, and the call gives {count} outputs")
+    return [*entries] * count if len(entries) == 1 else [*entries, *[None] * (count - len(entries))]
+
+
+@dataclass(frozen=True, slots=True)
+class _Plain:
+    """Runs in the reference process. A framework's functions go by name, because some cannot be pickled."""
+
+    function: str | Callable[..., Any]
+    framework: str
+    count: int
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
+        function = find_function(self.function, "golden_api") if isinstance(self.function, str) else self.function
+        outputs = tensors_in(function(*args, **kwargs), self.framework)
+        if outputs and len(outputs) != self.count:
+            raise ValueError(f"it gives {len(outputs)} outputs, and the function under test {self.count}")
+        return outputs

@@ -1,0 +1,22 @@
+"""Runs one case of a table. The result holds the fields of its `Result` that only a worker knows.
+
+An exception of the function under test is left to end the request, as any job's does.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opscope.hooks.adapters.caller import NotInstalled
+from opscope.worker.cases.case import BadCase
+from opscope.worker.cases.examination import Examination
+from opscope.worker.job import Job
+
+
+def run(job: Job) -> dict[str, Any]:
+    try:
+        return Examination(job.settings["case"], job.settings["options"], job.local_device).run()
+    except NotInstalled as reason:
+        return {"status": "skip", "message": str(reason)}
+    except BadCase as problem:
+        return {"status": "error", "message": str(problem)}
