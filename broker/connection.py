@@ -157,7 +157,9 @@ class Connection:
             raise self._lost("the connection was closed")
         if self._monitor.poll(int(timeout * 1000)):
             event = recv_monitor_message(self._monitor)["event"]
-            raise (self._rejected if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH else self._lost)(_ENDINGS[event])
+            raise (self._rejected if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH else self._lost)(
+                _ENDINGS[event]
+            )
 
     def close(self) -> None:
         if not self.socket.closed:

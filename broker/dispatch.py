@@ -281,7 +281,9 @@ class Dispatch:
         advice = f"the devices are {there}" if there else "none is registered; add one with `opscope worker`"
         self._fail(request, "no_device", f"{wanted}: {advice}")
 
-    def _fail(self, request: Request, cause: str, message: str, details: dict[str, Any] | None = None) -> None:
+    def _fail(
+        self, request: Request, cause: str, message: str, details: dict[str, Any] | None = None
+    ) -> None:
         log.info("request %s failed: %s", request, message)
         info = self._info(request) if request.stage == "sent" else None
         self._answer(request, cause, (protocol.FAILED, request.id, info, cause, message, details or {}))

@@ -107,7 +107,9 @@ class Hosts:
                 device.worker = worker.device = None
                 self._dismiss(worker, "its supervisor has gone")
             if request := device.request:
-                message = f"{device} was lost while it ran {request.label}: its host died, left or was cut off"
+                message = (
+                    f"{device} was lost while it ran {request.label}: its host died, left or was cut off"
+                )
                 self._dispatch.interrupted(device, request.stage == "sent", message, {})
             log.info("%s has gone", device)
 

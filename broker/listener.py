@@ -76,7 +76,9 @@ def _private_path(given: str) -> Path:
     """Whoever can reach an ipc socket is admitted, so its folder must be closed to others."""
     path = Path(os.path.abspath(given))
     if len(os.fsencode(path)) > LONGEST_IPC_PATH:
-        raise ValueError(f"the socket path {path} is longer than {LONGEST_IPC_PATH} bytes; pick a shorter one")
+        raise ValueError(
+            f"the socket path {path} is longer than {LONGEST_IPC_PATH} bytes; pick a shorter one"
+        )
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = path.parent.stat()
     if folder.st_uid != os.getuid() or folder.st_mode & 0o077:

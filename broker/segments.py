@@ -52,7 +52,9 @@ class Segment:
         try:
             self.memory = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
         except OSError as error:
-            raise MemoryError(f"cannot allocate {capacity:,} bytes for a transfer: {error.strerror}") from None
+            raise MemoryError(
+                f"cannot allocate {capacity:,} bytes for a transfer: {error.strerror}"
+            ) from None
 
     def _share(self, capacity: int) -> mmap.mmap:
         name = f"opscope-{os.urandom(16).hex()}"

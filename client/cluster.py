@@ -110,7 +110,7 @@ class LocalCluster:
             endpoint = "tcp://127.0.0.1:*"
             self.address, for_workers = str(folder / "client.json"), str(folder / "worker.json")
         self._spawn(parts, _serve_broker, endpoint=endpoint, folder=str(folder))
-        self._spawn(parts, _serve_supervisor, address=for_workers, devices=devices, init=init)
+        self._spawn(parts, serve_supervisor, address=for_workers, devices=devices, init=init)
 
     def _spawn(self, parts: contextlib.ExitStack, main: Callable[[], None], **settings: Any) -> None:
         # In a session of its own, so that Ctrl-C cancels a request and leaves the cluster running.
@@ -120,7 +120,7 @@ class LocalCluster:
             start_new_session=True,
         )
         self._processes.append(process)
-        parts.callback(_stop, process)
+        parts.callback(stop_process, process)
 
     def _wait_until_ready(self) -> None:
         connection: Connection | None = None
@@ -155,7 +155,7 @@ def _close(parts: contextlib.ExitStack, owner: int) -> None:
         parts.close()
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def stop_process(process: subprocess.Popen[bytes]) -> None:
     process.send_signal(signal.SIGINT)
     try:
         process.wait(_STOP_SECONDS)
@@ -173,7 +173,9 @@ def _serve_broker() -> None:
     broker = Broker([settings["endpoint"]], keyring, grace=0)
     for role in ("worker", "client") if keyring else ():
         assert keyring
-        Address(broker.endpoints[0], keyring.server_key, *keyring.add(role, role)).save(folder / f"{role}.json")
+        Address(broker.endpoints[0], keyring.server_key, *keyring.add(role, role)).save(
+            folder / f"{role}.json"
+        )
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: broker.stop())
     _stop_with_owner(settings["owner"], broker.stop)
@@ -181,7 +183,7 @@ def _serve_broker() -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _serve_supervisor() -> None:
+def serve_supervisor() -> None:
     from opscope.worker.supervisor import Supervisor
 
     settings = _settings()

@@ -36,7 +36,12 @@ from opscope.hooks.codec import decode
 if TYPE_CHECKING:
     from opscope.client.session import Session
 
-_ERRORS = {"deadline": DeadlineExceeded, "no_device": NoSuchDevice, "overloaded": Overloaded, "refused": Refused}
+_ERRORS = {
+    "deadline": DeadlineExceeded,
+    "no_device": NoSuchDevice,
+    "overloaded": Overloaded,
+    "refused": Refused,
+}
 _FREE_RETRIES = 3  # For uploads that were cut off. There is an end to them: the upload may be what kills.
 
 
@@ -153,7 +158,9 @@ class Exchange:
     def _settle_with(self, error: BaseException) -> None:
         with contextlib.suppress(InvalidStateError):  # It has just been cancelled.
             # A traceback of ours would tell nothing, and would keep this request's memory alive.
-            self.future.set_exception(error.with_traceback(None) if isinstance(error, OpscopeError) else error)
+            self.future.set_exception(
+                error.with_traceback(None) if isinstance(error, OpscopeError) else error
+            )
 
     def _parts(self, form: Any) -> payload.Parts:
         if type(form) is list:
@@ -195,7 +202,9 @@ class Exchange:
 def error_of(cause: str, message: str, details: dict[str, Any]) -> OpscopeError:
     if cause != "crashed":
         return _ERRORS.get(cause, OpscopeError)(message)
-    return WorkerCrashed(message, details.get("signal"), details.get("exit_code"), details.get("traceback", ""))
+    return WorkerCrashed(
+        message, details.get("signal"), details.get("exit_code"), details.get("traceback", "")
+    )
 
 
 def _print(stream: int, text: str) -> None:

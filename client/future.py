@@ -31,7 +31,9 @@ class RequestFuture(Future[Any]):
     _started = False
     _withdrawn = False
 
-    def __init__(self, withdraw: Callable[[], None], call_back: Callable[[Callable[[], object]], None]) -> None:
+    def __init__(
+        self, withdraw: Callable[[], None], call_back: Callable[[Callable[[], object]], None]
+    ) -> None:
         super().__init__()
         self._withdraw = withdraw
         self._call_back = call_back

@@ -53,7 +53,9 @@ class Reference(Stored):
 
     key: int
 
-    def __init__(self, snapshot: Snapshot, packed: Packed, owner: object, forget: Callable[[int], None]) -> None:
+    def __init__(
+        self, snapshot: Snapshot, packed: Packed, owner: object, forget: Callable[[int], None]
+    ) -> None:
         self.key = next(_keys)
         self._label = packed.label
         self._owner = owner

@@ -91,7 +91,9 @@ class Channel:
     def _take(self, key: int, form: dict[str, Any]) -> Parts:
         size, handle = form["size"], form["handle"]
         if not 0 < size <= self._connection.limits.request_bytes:
-            raise ValueError(f"the request's size is past {self._connection.limits.describe('request_bytes')}")
+            raise ValueError(
+                f"the request's size is past {self._connection.limits.describe('request_bytes')}"
+            )
         if (memory := self._map(handle, size, form["private"])) is None:
             return payload.split(self._pull(key, size))
         view, anchor = watched_view(memory, size)

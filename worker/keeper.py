@@ -57,7 +57,9 @@ def kill_children(spare: Callable[[int], bool] = lambda pid: False) -> None:
     import psutil
 
     unkillable = set()
-    while pids := [c.pid for c in psutil.Process().children() if c.pid not in unkillable and not spare(c.pid)]:
+    while pids := [
+        c.pid for c in psutil.Process().children() if c.pid not in unkillable and not spare(c.pid)
+    ]:
         for pid in pids:
             try:
                 os.kill(pid, signal.SIGKILL)

@@ -7,7 +7,9 @@ import struct
 import sys
 import tempfile
 
-_PROGRESS = struct.Struct("<q??")  # The last ticket that was started; whether it has joined; whether it is busy.
+_PROGRESS = struct.Struct(
+    "<q??"
+)  # The last ticket that was started; whether it has joined; whether it is busy.
 _END = struct.Struct("<?i")
 _END_AT, _TEXT_AT = 16, 32
 _MOST_TEXT = 1 << 16

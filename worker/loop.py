@@ -98,7 +98,10 @@ class _Worker:
             outcome, form = payload.RETURNED, self._call(channel, client, request)
         except BaseException as error:
             longest = payload.inline_limit(connection.limits) // 3
-            outcome, form = payload.RAISED, [protocol.shorten(text, longest) for text in self._runner.describe(error)]
+            outcome, form = (
+                payload.RAISED,
+                [protocol.shorten(text, longest) for text in self._runner.describe(error)],
+            )
             if retire := self._runner.poisoned():
                 log.warning("request %d.%d left %s unusable", client, id, self._orders.device[0])
         if os.getpid() != self._pid:  # The job forked, and its child came back here.

@@ -41,7 +41,11 @@ class Spawn(ABC):
         shutil.rmtree(self._scratch, ignore_errors=True)
         traceback = "\n\n".join(filter(None, (text.strip() for text in told)))
         if exit_code >= 0:
-            return {"cause": f"exited with status {exit_code}", "exit_code": exit_code, "traceback": traceback}
+            return {
+                "cause": f"exited with status {exit_code}",
+                "exit_code": exit_code,
+                "traceback": traceback,
+            }
         name = _SIGNAL_NAMES.get(-exit_code, f"signal {-exit_code}")
         hint = " (which the kernel sends when memory runs out)" if name == "SIGKILL" else ""
         return {"cause": f"was killed by {name}{hint}", "signal": name, "traceback": traceback}

@@ -104,7 +104,12 @@ class Supervisor:
         self._stopping = True
 
     def _join(self) -> Connection:
-        details = {"id": self._id, "host": self._host, "devices": [*self._posts], "killable": not self._threads}
+        details = {
+            "id": self._id,
+            "host": self._host,
+            "devices": [*self._posts],
+            "killable": not self._threads,
+        }
         connection = Connection(self._address, "supervisor", details)
         log.info("joined the broker at %s with %s", connection.endpoint, ", ".join(self._posts))
         return connection
@@ -147,7 +152,9 @@ class Supervisor:
                 scratch = tempfile.mkdtemp(prefix="opscope-worker-")
                 undo.callback(os.rmdir, scratch)
                 logbook = undo.enter_context(contextlib.closing(Logbook())).descriptor
-                orders = Orders(self._address, self._id, post.device, post.number, self._init, scratch, logbook)
+                orders = Orders(
+                    self._address, self._id, post.device, post.number, self._init, scratch, logbook
+                )
                 post.spawn = (ThreadSpawn if self._threads else ProcessSpawn)(orders)
                 undo.pop_all()
         except OSError as error:

@@ -109,7 +109,10 @@ def one_host(rounds, with_peers):
         bursts = {
             "bare relay": partial(burst_seconds, partial(floor.burst, SMALL), 2000),
             "opscope": partial(burst_seconds, partial(submit_all, client.submit), 2000),
-            **{name: partial(burst_seconds, partial(submit_all, submit), 200) for name, submit in peers.items()},
+            **{
+                name: partial(burst_seconds, partial(submit_all, submit), 200)
+                for name, submit in peers.items()
+            },
         }
         compare("A burst of small calls, per call", "bar 2.2, goal 1.3", bursts, rounds)
 
@@ -123,7 +126,11 @@ def one_host(rounds, with_peers):
 
 def over_tcp(rounds):
     large = np.random.default_rng(0).random(LARGE_BYTES // 8)
-    with relay(curve=True) as floor, LocalCluster("cpu:0,cpu:1", "tcp") as cluster, Client(cluster.address) as client:
+    with (
+        relay(curve=True) as floor,
+        LocalCluster("cpu:0,cpu:1", "tcp") as cluster,
+        Client(cluster.address) as client,
+    ):
         assert np.array_equal(client.run(echo, large), large)
         trips = {
             "bare CURVE relay": partial(seconds_each, partial(floor.call, large), 1),
@@ -145,7 +152,9 @@ def idle(seconds=10):
 
 def first_call(rounds):
     times = [float(subprocess.check_output([sys.executable, "-c", FIRST_CALL])) for _ in range(rounds)]
-    print(f"From the import to an embedded cluster's first answer (bar 0.7 s)\n  {statistics.median(times):.2f} s")
+    print(
+        f"From the import to an embedded cluster's first answer (bar 0.7 s)\n  {statistics.median(times):.2f} s"
+    )
 
 
 def main():
