@@ -27,6 +27,7 @@ def run(job: Job) -> dict[str, Any]:
     """Emits `Update`s, and returns the kinds of device that ops ran on."""
     filters, references = Filters.of(**job.settings["filters"]), job.settings["references"]
     call = job.load()
+    REFERENCE.rest()  # A case table may have left its own references there.
     REFERENCE.start()
     ledger = Ledger(job.emit)
     waiting = Waiting(int(os.environ.get("OPSCOPE_AUDIT_MEMORY_MIB", _BUDGET_MIB)) << 20)
