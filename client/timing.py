@@ -154,10 +154,7 @@ def measure(
     settings = {"repeats": repeats, "min_time": seconds, "output": output, "by_op": by_op}
     outputs: list[Any] = [None]
     future = send(replace(request, settings=settings, on_event=outputs.append))
-    try:
-        fields = future.result()
-    finally:
-        future.cancel()  # Frees the device after Ctrl-C.
+    fields = future.result()
     ops = tuple(OpTime(*op) for op in fields.pop("ops", ()))
     return Timing(**fields, device=future.info.device if future.info else "", ops=ops, output=outputs[-1])
 

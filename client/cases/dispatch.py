@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from opscope.client.audit import revived
 from opscope.client.cases.result import Result
 from opscope.client.cases.table import Row
 from opscope.client.errors import BrokerLost, NoSuchDevice, OpscopeError, Overloaded, RemoteError
 from opscope.client.future import RequestFuture
 from opscope.client.packing import Named
+from opscope.client.report.wording import facts
 from opscope.client.request import Request
 from opscope.hooks.finding import Finding
 from opscope.worker.cases.case import NO_REFERENCE, Case, Options
@@ -82,8 +84,10 @@ def _arrival(row: Row, options: Options, future: RequestFuture) -> Arrival:
         fields = future.result()
     except OpscopeError as error:
         return _failure(row, options, error, place)
-    finding = fields.pop("finding", None)
-    if fields["status"] == "error":
+    if finding := revived(fields.pop("finding", None)):
+        lines = [f"{finding.phase}: {finding.message}", *(f"{label:8} {text}" for label, text in facts(finding))]
+        fields["message"] = "\n".join(lines)
+    elif fields["status"] == "error":
         fields["message"] = f"row {row.number}, {fields['message']}"
     return Arrival(row, Result.of(row, options, **fields, **place), finding)
 
