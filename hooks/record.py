@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128_hexdigest
 
 from opscope.hooks.arguments import Slot, leaves
 
@@ -40,6 +41,13 @@ class Stored(Protocol):
 
     def read(self) -> NDArray[Any]:
         """The elements, flat and read-only, in the order of `memory_order`."""
+
+
+def content_id(dtype: str, elements: NDArray[Any]) -> str:
+    """The `id` of elements that lie in row-major order."""
+    # The dtypes of ml_dtypes have no buffer format.
+    data: Any = elements if elements.dtype.isbuiltin == 1 else elements.reshape(-1).view(np.uint8)
+    return f"{dtype}-{xxh3_128_hexdigest(data)}"
 
 
 def memory_order(strides: Sequence[int]) -> list[int]:
@@ -150,7 +158,7 @@ class Record:
     repeats: Mapping[int, int] = field(default_factory=dict)
     """For an input that is the same tensor as an earlier one, its position and the earlier one's.
 
-    Where their gradients cannot be told apart, the first holds the sum and the others None.
+    A backward record lists only those whose gradients cannot be told apart. The first then holds the sum.
     """
     grad_outputs: Sequence[Entry | None] = ()
     grad_inputs: Sequence[Entry | None] = ()
@@ -163,6 +171,8 @@ class Record:
     """Whether the call was made during a backward pass, as activation checkpointing does."""
     error: str | None = None
     """The exception's type and message, if the op raised."""
+    caveat: str | None = None
+    """Why its tensors are not known to be exactly this op's own, if they are not."""
 
     @property
     def name(self) -> str:

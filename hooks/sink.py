@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from opscope.hooks.record import Record
+from numpy.typing import NDArray
+
+from opscope.hooks.record import Record, Stored
 
 
 class LiveCall(NamedTuple):
@@ -22,6 +25,23 @@ class LiveCall(NamedTuple):
     """The plain version that was given to `wrap_primitive`."""
 
 
+class Copy:
+    """Elements in memory."""
+
+    __slots__ = ("__weakref__", "_elements", "id")
+
+    def __init__(self, id: str, elements: NDArray[Any]) -> None:
+        self.id = id
+        self._elements = elements.copy()
+        self._elements.flags.writeable = False
+
+    def read(self) -> NDArray[Any]:
+        return self._elements
+
+
+_copies: weakref.WeakValueDictionary[str, Copy] = weakref.WeakValueDictionary()
+
+
 class Sink(ABC):
     """Its methods run on the thread of the op, and the ops that they call are not recorded."""
 
@@ -33,6 +53,13 @@ class Sink(ABC):
     @abstractmethod
     def add(self, record: Record, call: LiveCall | None) -> None:
         """Takes a finished record. `call` is None for a backward record."""
+
+    def keep(self, id: str, elements: NDArray[Any]) -> Stored:
+        """Keeps a tensor's elements for an entry. The array is the tensor's own memory: it is only lent."""
+        return _copies.get(id) or _copies.setdefault(id, Copy(id, elements))
+
+    def describe(self, header: Mapping[str, Any]) -> None:  # noqa: B027
+        """Takes the trace's header: first before any record, and again whenever it has changed."""
 
     def before(self, record: Record) -> None:  # noqa: B027
         """The op is about to run. No `add` follows if it turns out to make and change no tensor."""

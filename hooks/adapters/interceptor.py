@@ -38,6 +38,10 @@ class Op:
     writes: Callable[[tuple[Any, ...], dict[str, Any]], Iterable[Any]] | None = None
     """Given a call's args and kwargs, the tensors that it changes. A `custom` op's are found by looking."""
     reference: Callable[..., Any] | None = None
+    may_write: bool = False
+    """Whether to look for changes to its inputs, as for a `custom` op."""
+    shows_inside: bool = False
+    """Whether the ops that it calls are recorded as well."""
 
 
 class Interceptor(Part, ABC):
@@ -55,6 +59,14 @@ class Interceptor(Part, ABC):
     @abstractmethod
     def host_array(self, tensor: Any) -> NDArray[Any] | None:
         """The tensor's elements, aliased if that is cheaper. None if it has none that can be read."""
+
+    def kind_of(self, tensor: Any) -> str:
+        """What sort of tensor this is, such as `sparse`, for the note that `host_array` can't read it."""
+        return type(tensor).__name__
+
+    def memory(self, tensor: Any) -> Any:
+        """An object that all views of the tensor's memory have in common, and that lives as long as it."""
+        return tensor
 
     def attach(self, recorder: Recorder) -> AbstractContextManager[object]:
         """Entered for the whole capture, so it must cost nothing per op: the place to watch optimizers."""
@@ -84,8 +96,11 @@ class Interceptor(Part, ABC):
         """Each module inside `module` with its dotted path, once per path. Nothing for other objects."""
         return ()
 
-    def before_call(self, inputs: list[Any]) -> Any:
-        """What `watch_backward` must know of the inputs as they are now. None if no gradient can flow."""
+    def before_call(self, inputs: list[Any], may_write: bool) -> Any:
+        """What `watch_backward` must know of the inputs as they are now. None if no gradient can flow.
+
+        Tensors of other frameworks are among `inputs`, and among the `outputs` of `watch_backward`.
+        """
         return None
 
     def watch_backward(self, before: Any, outputs: list[Any], backward: Backward) -> bool:
@@ -93,6 +108,10 @@ class Interceptor(Part, ABC):
 
         Only the autograd graph may keep `backward` alive: its end tells the sink that no more will come.
         """
+        return False
+
+    def in_backward(self) -> bool:
+        """Whether this thread is running a backward pass."""
         return False
 
     def is_control_flow(self, error: BaseException) -> bool:

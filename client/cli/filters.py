@@ -1,0 +1,44 @@
+"""The flags that choose which records a command keeps."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+
+def add_filter_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("filters", "Separate several values with commas, or repeat the flag.")
+    for flag, parse, metavar, meaning in (
+        ("--ops", _words, "PATTERNS", "only ops whose name matches, such as 'linear,conv*'"),
+        ("--modules", _words, "PATTERNS", "only modules whose path matches, and all inside them"),
+        ("--phases", _words, "PHASE", "only forward, or only backward"),
+        ("--steps", _numbers, "NUMBERS", "only these steps, from 0, such as 0,2 or 10-12"),
+        ("--ranks", _numbers, "NUMBERS", "only these ranks of a distributed job"),
+    ):
+        group.add_argument(flag, type=parse, action="extend", metavar=metavar, help=meaning)
+    group.add_argument("--level", choices=("op", "module"), default="op", help="record ops, or whole modules")
+
+
+def filter_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Keyword arguments for `capture` and `audit`."""
+    return {
+        name: getattr(arguments, name) for name in ("ops", "modules", "phases", "level", "steps", "ranks")
+    }
+
+
+def _words(text: str) -> list[str]:
+    words = text.replace(",", " ").split()
+    if not words:
+        raise argparse.ArgumentTypeError("it is empty; leave the flag out to keep everything")
+    return words
+
+
+def _numbers(text: str) -> list[int]:
+    numbers: list[int] = []
+    for word in _words(text.strip("[] ")):
+        first, dash, last = word.partition("-")
+        last = last if dash else first
+        if not (first.isdecimal() and last.isdecimal() and 0 <= int(last) - int(first) < 100_000):
+            raise argparse.ArgumentTypeError(f"{word!r} is neither a number from 0 nor a range such as 10-12")
+        numbers += range(int(first), int(last) + 1)
+    return numbers

@@ -1,0 +1,55 @@
+"""Steps aside for `torch.compile`, which would trace the capture's own code and so compile something else."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import FrameType
+from typing import Any
+
+from opscope.hooks.import_watch import when_imported
+from opscope.hooks.patch import Patch
+from opscope.hooks.recorder import own_recorder
+
+_NOTE = "ops inside torch.compile are not seen"
+_DYNAMO = "torch._dynamo.eval_frame"
+
+
+class _Region(threading.local):
+    frame: FrameType | None = None
+    """Dynamo's wrapper, which switches the compiler on as it starts and off as it ends."""
+
+    def __init__(self) -> None:
+        self.suspension = ExitStack()
+
+
+_region = _Region()
+
+
+@contextmanager
+def step_aside() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(when_imported(_DYNAMO, lambda: stack.enter_context(_patch())))
+        yield
+
+
+@cache
+def _patch() -> Patch:
+    return Patch(sys.modules[_DYNAMO], "_maybe_set_eval_frame", _suspending)
+
+
+def _suspending(set_compiler: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def switch(compiler: Any) -> Any:
+        if _region.frame is not None:
+            if _region.frame is sys._getframe(1):
+                _region.frame = None
+                _region.suspension.close()
+        elif compiler is not None and (recorder := own_recorder()):
+            _region.frame = sys._getframe(1)
+            _region.suspension.enter_context(recorder.suspended(_NOTE))
+        return set_compiler(compiler)
+
+    return switch

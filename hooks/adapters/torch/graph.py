@@ -1,0 +1,218 @@
+"""Where a PyTorch call's inputs and outputs meet the autograd graph. See `opscope.hooks.boundary`.
+
+Two things move a gradient off a tensor's own edge. Writing to a view rewrites the history of its base, so
+the gradient is then a window of the base's. And autocast casts a weight once for all its uses, so one use's
+share is on the edge to that cast.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from opscope.hooks import boundary
+from opscope.hooks.backward import BYPASSED, Backward
+from opscope.hooks.boundary import Tap
+
+_HIDDEN = "opscope.hidden"
+_UNRETURNED = "it changed an input in place without returning it"
+_SHARED_BASE = "it changed a view of another of its inputs in place"
+
+_Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_next_sequence_number = torch._C._autograd._get_sequence_nr
+_queue_callback = torch.autograd.Variable._execution_engine.queue_callback  # type: ignore[attr-defined]
+
+
+class Inputs:
+    """A call's inputs, as the graph knew them before it ran."""
+
+    __slots__ = ("autocast", "edges", "first", "leaves", "tensors", "writable")
+
+    def __init__(self, tensors: list[Any], may_write: bool) -> None:
+        self.tensors = tensors
+        self.edges: dict[tuple[Any, int], Tap] = {}
+        self.leaves: dict[int, Tap] = {}
+        self.writable: list[tuple[int, int, tuple[Any, int] | None]] = []
+        """The position and version of each input that may change, and the edge of its base."""
+        for position, tensor in enumerate(tensors):
+            if not isinstance(tensor, torch.Tensor):
+                continue
+            if tensor.requires_grad:
+                node = tensor.grad_fn
+                if node is None:
+                    self.leaves.setdefault(id(tensor), Tap(position))
+                else:
+                    self.edges.setdefault((node, tensor.output_nr), Tap(position))
+            if may_write and not tensor.is_inference():
+                base = tensor._base
+                self.writable.append((position, tensor._version, None if base is None else _edge(base)))
+        self.autocast = torch._C._is_any_autocast_enabled()
+        self.first = _next_sequence_number()
+
+    def at(self, node: Any, slot: int) -> Tap | None:
+        if type(node) is _Leaf:
+            return self.leaves.get(id(node.variable))
+        tap = self.edges.get((node, slot))
+        if tap is None and self.autocast and node.name() == "ToCopyBackward0":
+            source = node.next_functions[0][0]
+            if type(source) is _Leaf and (tap := self.leaves.get(id(source.variable))):
+                device, dtype = source.variable.device, source.variable.dtype
+                return Tap(tap.position, lambda gradient: gradient.to(device, dtype))
+        return tap
+
+
+def watch_backward(inputs: Inputs, outputs: list[Any], backward: Backward) -> bool:
+    tensors = [
+        (position, tensor)
+        for position, tensor in enumerate(outputs)
+        if isinstance(tensor, torch.Tensor) and tensor.requires_grad
+    ]
+    if not tensors:
+        return False
+    graph = _Graph(inputs.first, hides_inside=backward.hides_inside)
+    rewritten = _follow_writes(inputs, outputs, graph) if inputs.writable else ()
+    ends = []
+    for position, tensor in tensors:
+        base = tensor._base
+        if base is not None and (
+            id(tensor) in rewritten or _hides_base(tensor, base, inputs, outputs, graph)
+        ):
+            ends.append((base.grad_fn, base.output_nr, Tap(position, _window(tensor, base))))
+        elif (node := tensor.grad_fn) is not None:
+            ends.append((node, tensor.output_nr, Tap(position)))
+    graph.end = _next_sequence_number()
+    if graph.end - graph.first > 1 and not tensors[0][1].is_cpu:
+        graph.in_order = not any(isinstance(each, torch.Tensor) and each.is_cpu for each in inputs.tensors)
+    return boundary.watch(graph, ends, inputs.at, backward)
+
+
+def runs_hidden_node() -> bool:
+    """Whether the engine is in the backward of something whose inside is not recorded."""
+    node = torch._C._current_autograd_node()
+    return isinstance(node, torch._C._FunctionBase) and (
+        _HIDDEN in node.metadata or type(node).__name__ == "CompiledFunctionBackward"
+    )
+
+
+class _Graph(boundary.Graph):
+    def __init__(self, first: int, hides_inside: bool) -> None:
+        self.first = first
+        self.doubt: str | None = None
+        self.probes: list[tuple[torch.Tensor, int]] = []
+        self._hides_inside = hides_inside
+
+    def quiet(self) -> _Quiet:
+        return _Quiet()
+
+    def current_pass(self) -> Hashable:
+        return torch._C._current_graph_task_id(), threading.get_ident() if self.in_order else None
+
+    def after_pass(self, callback: Callable[[], None]) -> None:
+        _queue_callback(callback)
+
+    def builds_graph(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def caveat(self) -> str | None:
+        if self.probes and any(probe._version != version for probe, version in self.probes):
+            return BYPASSED
+        return self.doubt
+
+    def visit(self, node: Any) -> None:
+        if self._hides_inside and isinstance(node, torch._C._FunctionBase):
+            node.metadata[_HIDDEN] = True
+
+
+class _Quiet:
+    __slots__ = ("_disabled", "_had_grad")
+
+    def __enter__(self) -> None:
+        self._disabled = torch._C.DisableTorchFunction()
+        self._disabled.__enter__()
+        self._had_grad = torch.is_grad_enabled()
+        if self._had_grad:
+            torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._had_grad:
+            torch._C._set_grad_enabled(True)
+        self._disabled.__exit__(*exception)
+
+
+def _follow_writes(inputs: Inputs, outputs: list[Any], graph: _Graph) -> set[int]:
+    """Moves each view that was written to onto its base's edge. Gives their ids."""
+    views = set()
+    for position, version, base_edge in inputs.writable:
+        tensor = inputs.tensors[position]
+        if tensor._version == version or not tensor.requires_grad or id(tensor) in views:
+            continue
+        if not any(tensor is output for output in outputs):
+            # Views share one version, so this may be only a sibling of the input that was written to.
+            if not any(_root(tensor) is _root(each) for each in outputs if isinstance(each, torch.Tensor)):
+                graph.doubt = _UNRETURNED
+        elif base_edge is not None and _edge(tensor._base) != base_edge:
+            views.add(id(tensor))
+            if base_edge in inputs.edges or not _has_window(tensor, tensor._base):
+                graph.doubt = _SHARED_BASE
+                views.discard(id(tensor))
+            elif base_edge[0] is not None:
+                inputs.edges[base_edge] = Tap(position, _window(tensor, tensor._base))
+    return views
+
+
+def _hides_base(view: Any, base: Any, inputs: Inputs, outputs: list[Any], graph: _Graph) -> bool:
+    """Whether `view` is all that can be seen of a tensor that the call made, as `linear` on 3-D input gives.
+
+    The view's own node would be bypassed if someone wrote to it later. The base's never is.
+    """
+    node = base.grad_fn
+    if node is None or node._sequence_nr() < inputs.first or any(base is each for each in inputs.tensors):
+        return False
+    siblings = [each for each in outputs if isinstance(each, torch.Tensor) and _root(each) is base]
+    if all(each is view for each in siblings) and _has_window(view, base):
+        return True
+    probe = base.detach()  # It counts the base's writes, and once emptied holds none of its memory.
+    probe.data = probe.new_empty(0)
+    graph.probes.append((probe, probe._version))
+    return False
+
+
+def _has_window(view: Any, base: Any) -> bool:
+    """Whether each element of `view` is a different element of `base`."""
+    if view.dtype is not base.dtype or view.is_conj() or view.is_neg() or not _is_plain(view):
+        return False
+    if view.is_contiguous():
+        return True
+    reach = 0
+    for stride, length in sorted(zip(view.stride(), view.shape, strict=True)):
+        if length > 1 and stride <= reach:
+            return False
+        reach += stride * (length - 1)
+    return True
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) is torch.Tensor and not tensor.is_nested and torch._C._has_storage(tensor)
+
+
+def _window(view: Any, base: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    shape, strides, offset = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
+    base_strides = base.stride()
+
+    def window(gradient: torch.Tensor) -> torch.Tensor:
+        if gradient.stride() != base_strides:
+            gradient = gradient.new_empty_strided(gradient.shape, base_strides).copy_(gradient)
+        return gradient.as_strided(shape, strides, gradient.storage_offset() + offset)
+
+    return window
+
+
+def _edge(tensor: Any) -> tuple[Any, int]:
+    return tensor.grad_fn, tensor.output_nr
+
+
+def _root(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base

@@ -1,0 +1,199 @@
+"""What the recorder needs from PyTorch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.checkpoint import _StopRecomputationError
+
+from opscope.hooks.adapters.interceptor import Interceptor
+from opscope.hooks.adapters.torch import accelerator, compiled, graph, mode
+from opscope.hooks.adapters.torch.precision import settings_in_force
+from opscope.hooks.arguments import Constant
+from opscope.hooks.backward import Backward
+from opscope.hooks.dtypes import numpy_dtype
+from opscope.hooks.record import Entry, Stored, Summary
+from opscope.hooks.recorder import Recorder
+
+_STEP_IN_BACKWARD = "an optimizer's step inside a backward pass ends no step; call step() to end one"
+_CONSTANTS = {
+    torch.dtype: "dtype",
+    torch.device: "device",
+    torch.layout: "layout",
+    torch.memory_format: "memory_format",
+}
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
+_MemoryAt = ctypes.c_char * (sys.maxsize // 2)
+
+
+class TorchInterceptor(Interceptor):
+    framework = "torch"
+    tensor_types = (torch.Tensor,)
+    folders = (os.path.dirname(torch.__file__),)
+
+    def describe(self, tensor: Any) -> Entry:
+        try:
+            shape, strides = tuple(tensor.shape), tensor.stride()
+        except RuntimeError:  # A nested tensor has no one shape, and a compressed one has no strides.
+            shape, strides = () if tensor.is_nested else tuple(tensor.shape), ()
+        if type(tensor) is not torch.Tensor and not all(type(length) is int for length in shape + strides):
+            shape, strides = tuple(length if type(length) is int else -1 for length in shape), ()
+        device = "cpu" if tensor.is_cpu else str(tensor.device)
+        return Entry(shape, strides, _name(tensor.dtype), device, tensor.requires_grad)
+
+    def host_array(self, tensor: Any) -> NDArray[Any] | None:
+        # Not `.numpy()`, which would forbid resizing the storage ever after, and which dispatch modes see.
+        dtype = _numpy_dtype(tensor.dtype)
+        address = _address(tensor) if tensor.is_cpu else None
+        if dtype is None or address is None:
+            return None
+        if tensor.is_contiguous():
+            array: NDArray[Any] = np.ndarray(tensor.shape, dtype, _MemoryAt.from_address(address))
+        else:
+            strides = [stride * dtype.itemsize for stride in tensor.stride()]
+            array = np.ndarray(tensor.shape, dtype, _MemoryAt.from_address(address), 0, strides)
+        if dtype.kind == "c" and tensor.is_conj():
+            array = np.asarray(array.conj())
+        return np.asarray(-array) if tensor.is_neg() else array
+
+    def kind_of(self, tensor: Any) -> str:
+        if tensor.is_nested or tensor.is_quantized:
+            return "nested" if tensor.is_nested else "quantized"
+        if tensor.layout is not torch.strided:
+            return _name(tensor.layout)
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            return "torch.func"
+        return f"{_name(tensor.dtype)} {type(tensor).__name__}"
+
+    def memory(self, tensor: Any) -> Any:
+        try:
+            return tensor.untyped_storage()
+        except (RuntimeError, NotImplementedError):
+            return tensor
+
+    @contextmanager
+    def attach(self, recorder: Recorder) -> Iterator[None]:
+        def end_step(*_: object) -> None:
+            if self.in_backward():
+                recorder.note(_STEP_IN_BACKWARD)
+            elif recorder.on_own_thread and not _is_called_by_itself(sys._getframe(1)):
+                recorder.step()
+
+        with register_optimizer_step_post_hook(end_step), compiled.step_aside():
+            try:
+                yield
+            finally:
+                mode.remove_mode(recorder)  # PyTorch puts it back if it was removed from inside a hook.
+
+    def intercept(self, recorder: Recorder) -> AbstractContextManager[object]:
+        return mode.intercept(recorder)
+
+    unseen = torch._C.DisableTorchFunction  # type: ignore[assignment]
+
+    def works_for(self, recorder: Recorder) -> bool:
+        return mode.has_mode(recorder)
+
+    def constant(self, value: Any) -> Constant | None:
+        kind = _CONSTANTS.get(type(value))
+        return None if kind is None else Constant(kind, _name(value))
+
+    def precision(self, inputs: list[Any]) -> Mapping[str, Any]:
+        return settings_in_force(inputs)
+
+    def submodules(self, module: Any) -> Iterable[tuple[str, Any]]:
+        if not issubclass(type(module), torch.nn.Module) or "_modules" not in vars(module):
+            return ()
+        return _descendants(module, "", {id(module)})
+
+    def before_call(self, inputs: list[Any], may_write: bool) -> Any:
+        if not torch.is_grad_enabled():
+            return None
+        try:
+            return graph.Inputs(inputs, may_write)
+        except RuntimeError:  # A view that autograd can no longer follow. The op itself will say so.
+            return None
+
+    def watch_backward(self, before: Any, outputs: list[Any], backward: Backward) -> bool:
+        return graph.watch_backward(before, outputs, backward)
+
+    def in_backward(self) -> bool:
+        return bool(torch._C._current_graph_task_id() >= 0)
+
+    def is_control_flow(self, error: BaseException) -> bool:
+        return isinstance(error, _StopRecomputationError)
+
+    def version(self, tensor: Any) -> int | None:
+        return None if tensor.is_inference() else int(tensor._version)
+
+    def summarize_on_device(self, tensor: Any) -> Callable[[], Summary] | None:
+        return accelerator.summarize(tensor) if _is_on_accelerator(tensor) else None
+
+    def copy_from_device(self, tensor: Any) -> Stored | None:
+        return accelerator.copy_to_host(tensor) if _is_on_accelerator(tensor) else None
+
+    def versions(self) -> dict[str, str]:
+        return {"torch": str(torch.__version__), **accelerator.versions()}
+
+    def rank(self) -> int | None:
+        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return torch.distributed.get_rank() if joined else None
+
+
+@functools.cache
+def _name(constant: Any) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
+    try:
+        return numpy_dtype(_name(dtype))
+    except ValueError:
+        return None
+
+
+def _address(tensor: Any) -> int | None:
+    """Where a dense tensor's elements start. None if it has no memory of its own, or has given it up."""
+    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH or tensor.is_nested:
+        return None
+    try:
+        address, size = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    except (RuntimeError, NotImplementedError):
+        return None
+    if not tensor.numel():
+        return id(tensor)  # Any will do, since nothing is read.
+    return address if address and size else None
+
+
+def _is_on_accelerator(tensor: Any) -> bool:
+    return not tensor.is_meta and _numpy_dtype(tensor.dtype) is not None and _address(tensor) is not None
+
+
+def _descendants(module: torch.nn.Module, prefix: str, ancestors: set[int]) -> Iterator[tuple[str, Any]]:
+    """As `named_modules(remove_duplicate=False)`, which never ends if a module refers to its parent."""
+    for name, child in module._modules.items():
+        if child is not None and id(child) not in ancestors:
+            yield prefix + name, child
+            yield from _descendants(child, f"{prefix}{name}.", ancestors | {id(child)})
+
+
+def _is_called_by_itself(frame: FrameType) -> bool:
+    """An optimizer may wrap another, or call its base class's step. That is still one step."""
+    caller = frame.f_back
+    while caller is not None and caller.f_code is not frame.f_code:
+        caller = caller.f_back
+    return caller is not None
+
+
+ADAPTER = TorchInterceptor()

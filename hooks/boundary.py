@@ -1,0 +1,234 @@
+"""Finds one call's own gradients in an autograd graph, and adds nothing to the graph.
+
+A call's nodes lie between the edges of its outputs and those of its inputs. What enters at the first is its
+`grad_outputs`. What its nodes send along the second is its share of each input's gradient, before the
+engine adds any other consumer's. A node has `next_functions`, `register_hook` and `register_prehook`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple
+
+from opscope.hooks.backward import Backward
+
+SECOND_ORDER = "a second-order gradient may have entered inside the op"
+
+
+class Tap(NamedTuple):
+    """Which of the call's inputs or outputs the gradient on an edge belongs to."""
+
+    position: int
+    convert: Callable[[Any], Any] | None = None
+    """From the edge's gradient to the tensor's, where the edge is not the tensor's own."""
+
+
+class Graph(ABC):
+    """One call's view of its framework's graph and engine. It must hold no node once `watch` returns."""
+
+    first: int
+    """The sequence number of the call's first node."""
+    end: int
+    """One more than that of its last."""
+    in_order = True
+    """Whether the engine runs all the call's nodes before those of any earlier call."""
+
+    def key(self, node: Any) -> Hashable:
+        return node  # type: ignore[no-any-return]
+
+    @abstractmethod
+    def quiet(self) -> AbstractContextManager[object]:
+        """Inside it, arithmetic on gradients is neither recorded nor differentiated."""
+
+    @abstractmethod
+    def current_pass(self) -> Hashable:
+        """Identifies the backward pass that is running on this thread."""
+
+    @abstractmethod
+    def after_pass(self, callback: Callable[[], None]) -> None:
+        """Calls `callback` when the running backward pass ends."""
+
+    def builds_graph(self) -> bool:
+        """Whether the running pass is itself being differentiated."""
+        return False
+
+    def caveat(self) -> str | None:
+        """Why the gradients on the boundary may not be the call's own, when a pass has ended."""
+        return None
+
+    def visit(self, node: Any) -> None:  # noqa: B027
+        """Told of each of the call's own nodes."""
+
+
+Taps = list[tuple[int, Tap]]
+
+
+def watch(
+    graph: Graph,
+    outputs: Sequence[tuple[Any, int, Tap]],
+    input_at: Callable[[Any, int], Tap | None],
+    backward: Backward,
+) -> bool:
+    """Hooks the boundary, so that each backward pass is reported to `backward`. False if none can come.
+
+    `outputs` holds a node, a slot and a tap for each output with an edge. `input_at(node, slot)` says which
+    input an edge leads to.
+    """
+    key, first, end = graph.key, graph.first, graph.end
+    nodes: dict[Hashable, Any] = {}
+    entries: dict[Hashable, dict[int, Tap]] = {}
+    for node, slot, tap in outputs:
+        if first <= node._sequence_nr() < end:
+            nodes[key(node)] = node
+            entries.setdefault(key(node), {}).setdefault(slot, tap)
+    if not nodes:
+        return False
+
+    hooked: list[tuple[Any, dict[int, Tap] | None, Taps, Taps]] = []
+    waiting = list(nodes.values())
+    for node in waiting:
+        graph.visit(node)
+        exits: Taps = []
+        inner: Taps = []  # Edges to outputs that the call also uses itself.
+        for index, (following, slot) in enumerate(node.next_functions):
+            if following is None:
+                continue
+            following_key = key(following)
+            if following_key in entries:
+                if slot in entries[following_key]:
+                    inner.append((index, entries[following_key][slot]))
+            elif (found := input_at(following, slot)) is not None:
+                exits.append((index, found))
+            elif following_key not in nodes and first <= following._sequence_nr() < end:
+                nodes[following_key] = following
+                waiting.append(following)
+        if exits or inner or key(node) in entries:
+            hooked.append((node, entries.get(key(node)), exits, inner))
+
+    if backward.repeats and len(nodes) == 1 and backward.by_position:
+        _tell_repeats_apart(hooked[0][2], backward)
+    watcher = _Watcher(graph, backward, len(hooked), len(nodes) > 1)
+    for node, entering, exits, inner in hooked:
+        if entering and backward.reads_early:
+            node.register_prehook(partial(watcher.before, entering))
+            entering = None
+        node.register_hook(partial(watcher.after, entering, exits, inner))
+    return True
+
+
+def _tell_repeats_apart(exits: Taps, backward: Backward) -> None:
+    """A lone node has an edge for each of its function's inputs, in their order."""
+    merged = dict(backward.repeats)
+    for position in set(merged.values()):
+        positions = [position, *(later for later in merged if merged[later] == position)]
+        edges = [number for number, (_, tap) in enumerate(exits) if tap.position == position]
+        if len(edges) == len(positions):
+            for number, own in zip(edges, positions, strict=True):
+                exits[number] = (exits[number][0], exits[number][1]._replace(position=own))
+                merged.pop(own, None)
+    backward.repeats = merged
+
+
+class _Watcher:
+    """Gathers a pass's gradients from the hooks. Only they keep it alive, and it refers to no node."""
+
+    __slots__ = (
+        "_backward",
+        "_graph",
+        "_has_inside",
+        "_hooked",
+        "_inner",
+        "_left",
+        "_pass",
+        "_shares",
+        "_tainted",
+    )
+
+    def __init__(self, graph: Graph, backward: Backward, hooked: int, has_inside: bool) -> None:
+        self._graph, self._backward = graph, backward
+        self._hooked, self._has_inside = hooked, has_inside
+        self._left = 0
+        self._pass: Hashable = None
+        self._shares: dict[int, Any] = {}
+        self._inner: dict[int, Any] = {}
+        self._tainted = 0  # Counts the passes since the first one that built a graph.
+
+    def before(self, entering: dict[int, Tap], gradients: Sequence[Any]) -> None:
+        if self._start():
+            with self._graph.quiet():
+                self._take_outputs(entering, gradients)
+
+    def after(
+        self,
+        entering: dict[int, Tap] | None,
+        exits: Taps,
+        inner: Taps,
+        sent: Sequence[Any],
+        got: Sequence[Any],
+    ) -> None:
+        if not self._start():
+            return
+        with self._graph.quiet():
+            if entering:
+                self._take_outputs(entering, got)
+            for index, (position, convert) in exits:
+                if (gradient := sent[index]) is not None:
+                    _add(self._shares, position, convert(gradient) if convert else gradient)
+            for index, (position, _) in inner:
+                if sent[index] is not None:
+                    _add(self._inner, position, sent[index])
+            self._left -= 1
+            if not self._left:
+                self._finish()
+
+    def _start(self) -> bool:
+        graph, recorder = self._graph, self._backward.recorder
+        if not recorder.takes_gradients:
+            return False
+        current = graph.current_pass()
+        if self._left and self._pass == current:
+            return True
+        # The nodes behind an unused output never run, so a call may end without its last hook.
+        for other in [*recorder.unfinished]:
+            if other is self or (
+                other._pass == current and other._graph.in_order and other._graph.first >= graph.end
+            ):
+                other.end_early()
+        self._pass, self._left = current, self._hooked
+        if self._has_inside and (self._tainted or graph.builds_graph()):
+            self._tainted += 1
+        if self._hooked > 1 or self._backward.reads_early:
+            recorder.unfinished[self] = None
+        if self._hooked > 1:
+            graph.after_pass(self.end_early)
+        self._backward.start()
+        return True
+
+    def _take_outputs(self, entering: dict[int, Tap], gradients: Sequence[Any]) -> None:
+        for slot, (position, convert) in entering.items():
+            gradient = gradients[slot]
+            inner = self._inner.pop(position, None)
+            if gradient is not None and gradient is not inner:
+                gradient = gradient if inner is None else gradient - inner
+                self._backward.take_output(position, convert(gradient) if convert else gradient)
+
+    def end_early(self, error: str | None = None) -> None:
+        if self._left:
+            with self._graph.quiet():
+                self._finish(error)
+
+    def _finish(self, error: str | None = None) -> None:
+        backward, shares = self._backward, self._shares
+        self._left, self._shares, self._inner = 0, {}, {}
+        backward.recorder.unfinished.pop(self, None)
+        backward.stop()
+        for position, gradient in shares.items():
+            backward.take_input(position, gradient)
+        backward.finish(SECOND_ORDER if self._tainted > 1 else self._graph.caveat(), error)
+
+
+def _add(sums: dict[int, Any], position: int, gradient: Any) -> None:
+    sums[position] = sums[position] + gradient if position in sums else gradient

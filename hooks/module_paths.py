@@ -1,0 +1,73 @@
+"""Knows which module is running, by its path in its model. It keeps no module alive."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from types import FrameType
+from typing import Any, NamedTuple
+
+from opscope.hooks.adapters.interceptor import Interceptor
+
+
+class Place(NamedTuple):
+    path: str
+    type_name: str
+
+
+class _Known(NamedTuple):
+    module: weakref.ref[Any]
+    root: weakref.ref[Any]
+    paths: list[str]
+
+
+class ModulePaths:
+    def __init__(self) -> None:
+        self.running = [Place("", "")]
+        """The outermost first, after a stand-in for no module at all."""
+        self._known: dict[int, _Known] = {}
+
+    def place_of(self, interceptor: Interceptor, module: Any) -> Place:
+        """Where `module` is, given that it is called now."""
+        known = self._known.get(id(module))
+        parent = self.running[-1].path
+        root = known and known.root()
+        if root is None or (root is module and len(self.running) == 1):
+            # A model may have gained or lost modules since its last call.
+            self._learn(interceptor, module)
+            known = self._known[id(module)]
+        assert known is not None
+        path = known.paths[0]
+        if len(known.paths) > 1:
+            path = next((each for each in known.paths if each.startswith(f"{parent}.")), path)
+        # A module that no model holds, such as a loss made on the spot, counts as part of its caller.
+        return Place(path or parent, type(module).__name__)
+
+    def _learn(self, interceptor: Interceptor, module: Any) -> None:
+        # `model.generate()` and `model.forward()` reach a model's parts without a call of the model itself.
+        for root in (*reversed(_callers()), module):
+            inside = [("", root), *interceptor.submodules(root)]
+            if any(each is module for _, each in inside):
+                break
+        found: dict[int, _Known] = {}
+        known, root_reference = self._known, weakref.ref(root)
+        for path, each in inside:
+            key = id(each)
+            if key not in found:
+                reference = weakref.ref(each, lambda _, key=key: known.pop(key, None))  # type: ignore[misc]
+                found[key] = _Known(reference, root_reference, [])
+            if path or not found[key].paths:
+                found[key].paths.append(path)
+        known.update(found)
+
+
+def _callers() -> list[Any]:
+    """The objects whose methods are running, the innermost first."""
+    found: dict[int, Any] = {}
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
+            caller = frame.f_locals.get("self")
+            found[id(caller)] = caller
+        frame = frame.f_back
+    return list(found.values())
