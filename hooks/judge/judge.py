@@ -22,6 +22,7 @@ from opscope.hooks.judge.loss import loss_in
 from opscope.hooks.judge.op_table import NOT_UNIQUE
 from opscope.hooks.judge.pair import Mismatch, Pair, paired
 from opscope.hooks.judge.precision import as_autocast, limits_of, widened, working_eps
+from opscope.hooks.judge.risk import risk_in
 from opscope.hooks.judge.ties import untied
 from opscope.hooks.judge.tolerance import Tolerance
 from opscope.hooks.judge.trial import HIGHEST_SCORE, ExactTrial, RoundedTrial, StatedTrial, Trial
@@ -81,7 +82,7 @@ class _Hearing:
         if failed:
             raise NoReference(NOT_UNIQUE)
         births = (birth_in(call, trial.pair) for trial in trials if trial.nonfinite)
-        losses = (loss_in(call, pair, traits) for pair in self._unbounded(pairs))
+        losses = (loss_in(call, pair, traits) or risk_in(call, pair, traits) for pair in self._unbounded(pairs))
         score = max((trial.score for trial in trials), default=0.0)
         return Judgement(score, birth=next(filter(None, births), None), loss=next(filter(None, losses), None))
 

@@ -17,6 +17,8 @@ class Fault:
     worst: Worst | None = None
     excess: float | None = None
     evidence: Evidence | None = None
+    waits_for: str = ""
+    """For a loss that matters only if a later op magnifies it: the trait `magnifies` of such ops."""
 
 
 @dataclass(frozen=True, slots=True)

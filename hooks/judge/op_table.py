@@ -10,6 +10,8 @@ from typing import Any
 RANDOM = "random"
 UNINITIALISED = "uninitialised memory"
 NOT_UNIQUE = "more than one right answer"
+ANGLE = "angle"
+DIFFERENCE = "difference"
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,15 +70,19 @@ class Traits:
     """It adds to its first argument."""
     counts: bool = False
     """It is a way to compute positions, or other whole numbers."""
+    subtracts: bool = False
+    magnifies: str = ""
+    """Which rounding of its input ruins its result: that of a large `ANGLE`, or of a tiny `DIFFERENCE`."""
 
 
 _VIEWS = """
-    view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand_dims transpose permute t T
-    mT H mH adjoint swapaxes swapdims movedim moveaxis narrow select split split_with_sizes tensor_split chunk
-    hsplit vsplit dsplit unbind contiguous clone detach data cpu cuda npu mlu xpu pin_memory real imag conj
-    resolve_* view_as_* atleast_?d cat concat concatenate stack hstack vstack dstack column_stack flip fliplr
-    flipud roll rot90 tril triu diag diagonal diag_embed pixel_shuffle pixel_unshuffle channel_shuffle zero
-    zeros zeros_like new_zeros ones ones_like new_ones eye neg negative abs absolute sign floor ceil trunc relu
+    view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand_dims transpose permute
+    t T mT H mH adjoint swapaxes swapdims movedim moveaxis narrow select split split_with_sizes tensor_split
+    chunk hsplit vsplit dsplit unbind contiguous clone detach data cpu cuda npu mlu xpu pin_memory real
+    imag conj resolve_* view_as_* atleast_?d cat concat concatenate stack hstack vstack dstack column_stack
+    flip fliplr flipud roll rot90 tril triu diag diagonal diag_embed pixel_shuffle pixel_unshuffle
+    channel_shuffle zero zeros zeros_like new_zeros ones ones_like new_ones eye neg negative abs absolute
+    sign floor ceil trunc relu
 """
 _GATHERS = """
     getitem index_select gather take take_along_* embedding expand expand_as broadcast_* repeat
@@ -87,13 +93,13 @@ _CASTS = "to type type_as astype cast half bfloat16 float double int long short 
 _CONSTRUCTORS = "tensor as_tensor asarray new_tensor scalar_tensor"
 _ARITHMETIC = "add sub subtract rsub mul multiply div divide true_divide pow square addcmul addcdiv lerp"
 _FUNCTIONS = """
-    sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh asin acos atan atan2 asinh
-    acosh atanh arc* erf erfc erfinv logit xlogy hypot round frac fmod remainder floor_divide leaky_relu relu6
-    hardtanh threshold softsign hardshrink softshrink eq ne lt le gt ge
+    sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh asin acos atan atan2
+    asinh acosh atanh arc* erf erfc erfinv logit xlogy hypot round frac fmod remainder floor_divide
+    leaky_relu relu6 hardtanh threshold softsign hardshrink softshrink eq ne lt le gt ge
 """
 _ACTIVATIONS = """
-    gelu silu mish elu selu celu softplus sigmoid tanh logsigmoid log_sigmoid tanhshrink hardswish hardsigmoid
-    *ndtr logaddexp logaddexp2
+    gelu silu mish elu selu celu softplus sigmoid tanh logsigmoid log_sigmoid tanhshrink hardswish
+    hardsigmoid *ndtr logaddexp logaddexp2
 """
 _LOSSES = "*cross_entropy* *log_softmax *logsumexp logcumsumexp *soft_margin_loss ctc_loss cosine_*"
 _PRODUCTS = """
@@ -139,6 +145,9 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
         "isnan isinf isfinite isneginf isposinf isclose eq ne lt le gt ge any all *_like new_*",
         {"inspects": True},
     ),
+    ("sub subtract rsub", {"subtracts": True}),
+    ("sin cos tan polar", {"magnifies": ANGLE}),
+    ("sqrt rsqrt log log2 log10 reciprocal div divide true_divide", {"magnifies": DIFFERENCE}),
     ("add sub subtract addcmul addcdiv lerp fused_*", {"adds": True}),
     (
         "arange linspace cumsum add sub subtract rsub mul multiply pow square sum matmul mm bmm",

@@ -28,6 +28,7 @@ from opscope.worker.audit.calls import Unreadable, backward_of, call_of, forward
 from opscope.worker.audit.ledger import Ledger, finding_of
 from opscope.worker.audit.nonfinite import Nonfinite, Taint
 from opscope.worker.audit.reference import REFERENCE
+from opscope.worker.audit.risks import Risk, Risks
 from opscope.worker.audit.waiting import Ticket, Waiting
 
 Function = Callable[..., Any]
@@ -69,6 +70,7 @@ class AuditSink(Sink):
         self._ledger, self._waiting, self._device, self._references = ledger, waiting, device, references
         self._phases = phases or (FORWARD, BACKWARD)
         self._nonfinite = Nonfinite(ledger)
+        self._risks = Risks()
         self._forwards: dict[int, _Forward] = {}
         self._released: deque[int] = deque()
         self._step = 0
@@ -188,10 +190,13 @@ class AuditSink(Sink):
             self._nonfinite.disown(record)
             self._garbage |= bool(fault.worst and abs(fault.worst.got) > _GARBAGE > abs(fault.worst.expected))
             return
-        if judgement.loss:
-            self._ledger.fold(
-                (op, record.file, record.line), verdict, lambda: finding(lambda found: found.loss)
-            )
+        def report_loss() -> None:
+            self._ledger.fold((op, record.file, record.line), verdict, lambda: finding(lambda found: found.loss))
+
+        loss = judgement.loss
+        if loss and not loss.waits_for:
+            report_loss()
+        self._risks.follow(record, forward.traits, Risk(loss.waits_for, report_loss) if loss and loss.waits_for else None)
         saved = forward.taint if record.phase == BACKWARD else Taint()
         self._nonfinite.follow(
             record, forward.traits, saved, verdict, lambda: finding(lambda found: found.fault or found.birth)
