@@ -33,7 +33,10 @@ def align(a: Side, b: Side) -> dict[int, Record]:
         groups = _grouped(b, [record for record in calls_b if record.id not in taken], key)
         for name, own in _grouped(a, [r for r in calls_a if r.id not in partners], key).items():
             if others := groups.get(name):
-                partners.update((own[i].id, others[j]) for i, j in _pair_off(a, own, b, others))
+                for i, j in _pair_off(a, own, b, others):
+                    # The second round is for a changed shape, not for calls that the first one kept apart.
+                    if key is _call_and_shapes or _shapes(own[i]) != _shapes(others[j]):
+                        partners[own[i].id] = others[j]
     if by_forward:
         for forward_id, partner in list(partners.items()):
             pairs = zip(a.backwards[forward_id], b.backwards[partner.id], strict=False)

@@ -11,7 +11,7 @@ from opscope.client.comparison.divergence import Pair
 from opscope.client.comparison.growth import is_a
 from opscope.client.comparison.side import Side, results_of
 from opscope.client.report.wording import figure
-from opscope.hooks.finding import Finding, Verdict, Worst, source_around
+from opscope.hooks.finding import Finding, Role, Verdict, Worst, source_around
 from opscope.hooks.record import FORWARD, Entry, Record
 
 
@@ -45,8 +45,8 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
     record, partner = pair.a, pair.b
     own = (record.op, record.phase, record.module_type if record.module else record.line)
     if pair.result is None:
-        side, error = ("A", record.error) if record.error else ("B", partner.error)
-        return _Cause(record, f"It raised in {side} only: {error}", own)
+        label, error = ("A", record.error) if record.error else ("B", partner.error)
+        return _Cause(record, f"It raised in {label} only: {error}", own)
     role = "Output" if record.phase == FORWARD else "The gradient of input"
     effect = f"{role} {pair.result.position} {_difference(pair.result.distance)}"
     if a.op(record) != b.op(partner):
@@ -82,7 +82,7 @@ def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
     record, worst = cause.record, None
     if record is pair.a and pair.result and pair.result.distance.worst:
         index, in_a, in_b = pair.result.distance.worst
-        role = "output" if record.phase == FORWARD else "grad_input"
+        role: Role = "output" if record.phase == FORWARD else "grad_input"
         worst = Worst(role, pair.result.position, index, got=in_b, expected=in_a, allowance=0.0)
     return Finding(
         record.name,

@@ -57,6 +57,7 @@ def compare(
     notes = _notes_on_modules(first, second)
     for side, trace in zip(sides, traces, strict=True):
         notes += [f"{side.label}: {note}" for note in trace.notes]
+        notes += [f"{side.label}: the trace was cut short, so its last records are missing."] * trace.cut
     if any(pair.result and pair.result.distance.estimated for pair in pairs):
         notes.append("Errors are estimated from summaries. Capture both runs with tensors for exact ones.")
     return Comparison((name_a, name_b), findings(first, second, pairs), pairs, unmatched, notes)

@@ -25,7 +25,7 @@ class Difference(NamedTuple):
     module: str
     status: Status
     error: float | None = None
-    """The norm of the difference over the larger norm. Infinite for a NaN, an Inf or a shape on one side only."""
+    """The norm of the difference over the larger norm. Infinite if they differ in shape, NaN or Inf."""
     cosine: float | None = None
     max_abs_error: float | None = None
     max_rel_error: float | None = None

@@ -60,7 +60,7 @@ def distance(a: Entry, b: Entry) -> Distance | None:
 def limits(dtype: str) -> tuple[float, float, float]:
     """A dtype's epsilon, its least positive value and its greatest. All are 0 for an exact one."""
     try:
-        info = ml_dtypes.finfo(numpy_dtype(dtype))
+        info = ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
     except ValueError:
         return 0.0, 0.0, 0.0
     return float(info.eps), float(info.smallest_subnormal), float(info.max)

@@ -6,7 +6,7 @@ import itertools
 import keyword
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +79,7 @@ def write_repro(
         grad_outputs=layouts[len(call.inputs) :] if call.backward else None,
         repeats=dict(call.repeats),
         wanted=list(call.requires_grad),
-        arguments=_argument_list(*call.template, framework.constants),
+        arguments=_argument_list(call.template, framework.constants),
         kind=finding.kind,
         role=worst.role if worst else "output",
         position=int(worst.position) if worst else 0,
@@ -98,7 +98,7 @@ def _store_arguments(call: OpCall, stored: dict[str, Array]) -> list[Layout | No
     named: list[tuple[str, Array | None]] = [(f"input{n}", array) for n, array in enumerate(call.inputs)]
     named += [(f"grad_output{n}", array) for n, array in enumerate(call.grad_outputs or ())]
     layouts: list[Layout | None] = []
-    on_device = [*(call.strides or [None] * len(call.inputs)), *call.grad_strides]
+    on_device = [*(call.strides or [()] * len(call.inputs)), *call.grad_strides]
     for (name, array), strides in itertools.zip_longest(named, on_device):
         if array is None:
             layouts.append(None)
@@ -118,7 +118,8 @@ def _plain(array: Array) -> Array:
     return np.array(array, None if array.dtype.kind in "biu" else np.float64, order="C")
 
 
-def _argument_list(args: Sequence[Any], kwargs: Mapping[str, Any], constants: Mapping[str, str]) -> str:
+def _argument_list(template: Any, constants: Mapping[str, str]) -> str:
+    args, kwargs = template
     words = [_source(value, constants) for value in args]
     for name, value in kwargs.items():
         if name.isidentifier() and not keyword.iskeyword(name):

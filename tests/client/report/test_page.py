@@ -13,7 +13,8 @@ PIXELS_IN_COLOUR = """name => {
     const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
     const wanted = parseInt(getComputedStyle(document.body).getPropertyValue(name).slice(1), 16);
     let found = 0;
-    for (let n = 0; n < pixels.length; n += 4) found += (pixels[n] << 16 | pixels[n + 1] << 8 | pixels[n + 2]) == wanted;
+    for (let n = 0; n < pixels.length; n += 4)
+        found += (pixels[n] << 16 | pixels[n + 1] << 8 | pixels[n + 2]) == wanted;
     return found;
 }"""
 

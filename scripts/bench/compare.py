@@ -1,0 +1,93 @@
+"""How the time and memory of `compare` and the report grow at ten times the records. Linear growth gives 10.
+
+B has extra ops throughout and a fault halfway. In the flat model every call is in the root module, so
+alignment has nothing but the order and the values to go by.
+"""
+
+import gc
+import statistics
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from opscope.client import compare
+from opscope.hooks import capture, wrap_primitive
+
+SIZES = (5_000, 50_000)
+RECORDS_PER_LAYER = 6
+ROUNDS = 3
+
+
+class Layer(nn.Module):
+    def __init__(self, extra, scale):
+        super().__init__()
+        self.extra, self.weight = extra, nn.Parameter(torch.randn(16) / 1000)
+        self.kernel = wrap_primitive(lambda x: x.tanh() * scale, "kernel")
+
+    def forward(self, x):
+        return (x + 0 if self.extra else x) + self.kernel(x) * self.weight
+
+
+def trace_of(records, flat, changed):
+    torch.manual_seed(0)
+    depth = records // RECORDS_PER_LAYER
+    layers = [
+        Layer(changed and n % 10 == 0, 1.05 if changed and n == depth // 2 else 1) for n in range(depth)
+    ]
+    with capture() as trace:
+        x = torch.randn(4, 16, requires_grad=True)
+        for layer in [layer.forward for layer in layers] if flat else [nn.Sequential(*layers)]:
+            x = layer(x)
+        x.sum().backward()
+    return trace
+
+
+def tasks(records, flat, folder):
+    a, b = trace_of(records, flat, changed=False), trace_of(records, flat, changed=True)
+    report = compare(a, b)
+    assert [finding.op for finding in report.findings] == ["kernel"], report
+    return {
+        "compare": lambda: compare(a, b),
+        "HTML": lambda: report.save_html(folder / "report.html"),
+        "JSON": lambda: report.save_json(folder / "report.json"),
+    }
+
+
+def seconds(task):
+    gc.collect()
+    start = time.process_time()
+    task()
+    return time.process_time() - start
+
+
+def peak_bytes(task):
+    tracemalloc.start()
+    task()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def main():
+    torch.set_num_threads(1)
+    print(f"From {SIZES[0]:,} to {SIZES[1]:,} records (linear: 10x)")
+    for flat in (False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            small, large = (tasks(size, flat, Path(folder)) for size in SIZES)
+            for name in small:
+                times = [(seconds(small[name]), seconds(large[name])) for _ in range(ROUNDS)]
+                growth = statistics.median(long / short for short, long in times)
+                memory = [peak_bytes(each[name]) for each in (small, large)]
+                print(
+                    f"  {'flat' if flat else 'nested':6} {name:7}"
+                    f" time {growth:5.1f}x ({min(long for _, long in times):5.2f} s)"
+                    f"   memory {memory[1] / memory[0]:5.1f}x ({memory[1] / 2**20:4.0f} MiB)"
+                )
+
+
+if __name__ == "__main__":
+    main()
