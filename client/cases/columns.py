@@ -95,7 +95,9 @@ def _inputs(cells: Cells) -> list[Input]:
         layout = _entries(value, _is_numbers)
         shapes = {place: _lengths(shape) for place, shape in _places(layout) if shape is not None}
 
-    def per_tensor(column: str, is_leaf: Callable[[Any], bool], read: Callable[[Any], Any]) -> dict[Place, Any]:
+    def per_tensor(
+        column: str, is_leaf: Callable[[Any], bool], read: Callable[[Any], Any]
+    ) -> dict[Place, Any]:
         with _reading(cells, column) as value:
             spread = _spread(_entries(value, is_leaf), layout, is_leaf)
             return {place: read(spread.get(place)) for place in shapes}

@@ -79,13 +79,16 @@ def _without_running(row: Row, options: Options) -> Arrival:
 
 def _arrival(row: Row, options: Options, future: RequestFuture) -> Arrival:
     info = future.info
-    place = {"device": f"{info.host}/{info.device}", "seconds": round(info.ran, 6)} if info else {}
+    place = {"device": info.device, "host": info.host, "seconds": round(info.ran, 6)} if info else {}
     try:
         fields = future.result()
     except OpscopeError as error:
         return _failure(row, options, error, place)
     if finding := revived(fields.pop("finding", None)):
-        lines = [f"{finding.phase}: {finding.message}", *(f"{label:8} {text}" for label, text in facts(finding))]
+        lines = [
+            f"{finding.phase}: {finding.message}",
+            *(f"{label:8} {text}" for label, text in facts(finding)),
+        ]
         fields["message"] = "\n".join(lines)
     elif fields["status"] == "error":
         fields["message"] = f"row {row.number}, {fields['message']}"

@@ -10,7 +10,7 @@ import io
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -53,7 +53,9 @@ class Json(Format):
         try:
             document = json.loads(path.read_bytes())
             if document["version"] != JSON_VERSION:
-                raise ValueError(f"its version is {document['version']}, and this opscope reads {JSON_VERSION}")
+                raise ValueError(
+                    f"its version is {document['version']}, and this opscope reads {JSON_VERSION}"
+                )
             return [Result(**case) for case in document["cases"]]
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
@@ -63,11 +65,8 @@ class Json(Format):
 
 
 class Csv(Format):
-    _FIELDS = ("name", "status", "message", "table", "row", "api_name", "unchecked", "score", "device")
-    _MORE = ("seconds", "median", "iqr", "repro")
-
     def __init__(self, rows: Iterable[Row]) -> None:
-        self._own = self._FIELDS + self._MORE
+        self._own = [f.name for f in fields(Result) if f.name not in ("fingerprint", "traceback", "columns")]
         self._carried = list(dict.fromkeys(heading for row in rows for heading in row.carried))
 
     def head(self, final: Sequence[Result] | None) -> str:
@@ -83,7 +82,9 @@ class Csv(Format):
         line = io.StringIO()
         texts = ["" if cell is None else str(cell).replace("\0", "") for cell in cells]
         # A spreadsheet would run a cell that starts like this. After an apostrophe, it shows it.
-        csv.writer(line).writerow(f"'{t}" if t.lstrip().startswith(("=", "+", "-", "@")) else t for t in texts)
+        csv.writer(line).writerow(
+            f"'{t}" if t.lstrip().startswith(("=", "+", "-", "@")) else t for t in texts
+        )
         return line.getvalue()
 
 
@@ -106,7 +107,9 @@ class JUnit(Format):
         properties = ElementTree.SubElement(case, "properties")
         for name, value in (facts | {"repro": result.repro} | result.columns).items():
             if value:
-                ElementTree.SubElement(properties, "property", name=printable(name), value=printable(str(value)))
+                ElementTree.SubElement(
+                    properties, "property", name=printable(name), value=printable(str(value))
+                )
         status = "skip" if result.unchecked else result.status
         if tag := {"fail": "failure", "error": "error", "skip": "skipped"}.get(status):
             outcome = ElementTree.SubElement(case, tag, message=printable(result.message))
@@ -115,5 +118,7 @@ class JUnit(Format):
 
     def tail(self, final: Sequence[Result] | None) -> str:
         # Without it, CI would show half a run as a green one.
-        cut = '<testcase classname="opscope" name="run"><error message="the run did not finish"/></testcase>\n'
+        cut = (
+            '<testcase classname="opscope" name="run"><error message="the run did not finish"/></testcase>\n'
+        )
         return f"{cut * (final is None)}</testsuite>\n</testsuites>\n"

@@ -31,6 +31,7 @@ class Result:
     score: float | None = None
     """Its largest error as a multiple of the allowance."""
     device: str | None = None
+    host: str | None = None
     seconds: float | None = None
     """How long it held the device."""
     median: float | None = None
@@ -42,7 +43,9 @@ class Result:
     @classmethod
     def of(cls, row: Row, options: Options, status: Status, message: str, **more: Any) -> Result:
         mark = fingerprint(row, options)
-        return cls(row.name, status, message, row.table, row.number, row.function, mark, **more, columns=row.carried)
+        return cls(
+            row.name, status, message, row.table, row.number, row.function, mark, **more, columns=row.carried
+        )
 
 
 def fingerprint(row: Row, options: Options) -> str:

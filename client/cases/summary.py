@@ -46,7 +46,7 @@ def summary(results: Sequence[Result], seconds: float) -> Iterator[Text]:
             yield Text(f"{status.upper():5} and {rest:,} more: --json, --csv and --junit list them all")
 
     counts = tally(results)
-    devices = len({result.device for result in results if result.device})
+    devices = len({(result.host, result.device) for result in results if result.device})
     tone = next((status for status in ("fail", "error", "pass") if counts[status]), "skip")
     yield Text(f"{totals(counts)} in {seconds:.1f} s on {count(devices, 'device')}", _STYLES[tone])
 

@@ -103,5 +103,7 @@ class _Reader:
 
     def _check_width(self, line: Line) -> None:
         if extra := [cell for cell in line.cells[len(self._header) :] if cell]:
-            problem = f"{excerpt(extra[0])} lies past this last column. Put a cell with commas in double quotes"
+            problem = (
+                f"{excerpt(extra[0])} lies past this last column. Put a cell with commas in double quotes"
+            )
             raise BadCase(self._header[-1], problem)

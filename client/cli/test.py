@@ -33,8 +33,12 @@ _REQUESTS_PER_WORKER = 4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("tables", metavar="TABLE", nargs="+", type=Path, help="a CSV or xlsx file of cases")
-    parser.add_argument("--sheet", metavar="NAME", help="the workbook's sheet (default: the first with cases)")
-    parser.add_argument("-k", metavar="PATTERN", help="run the cases whose names match, as in 'add and not f16'")
+    parser.add_argument(
+        "--sheet", metavar="NAME", help="the workbook's sheet (default: the first with cases)"
+    )
+    parser.add_argument(
+        "-k", metavar="PATTERN", help="run the cases whose names match, as in 'add and not f16'"
+    )
     parser.add_argument("--backward", action="store_true", help="check the gradients too")
     parser.add_argument("--time", action="store_true", help="time each case that does not fail")
     parser.add_argument(
@@ -57,14 +61,18 @@ def run(arguments: argparse.Namespace) -> int:
     rows = [row for table in dict.fromkeys(arguments.tables) for row in read_table(table, arguments.sheet)]
     wanted = [row for row in rows if arguments.k is None or chosen(row.name, arguments.k)]
     if not wanted:
-        raise UsageError(f"-k {arguments.k!r} matches none of the {len(rows)} names, such as {rows[0].name!r}")
+        raise UsageError(
+            f"-k {arguments.k!r} matches none of the {len(rows)} names, such as {rows[0].name!r}"
+        )
     journal = arguments.json or _private_journal(arguments.tables)
     formats = [(journal, Json()), (arguments.csv, Csv(rows)), (arguments.junit, JUnit())]
     outputs = [(path, form) for path, form in formats if path]
     _refuse_clashes(arguments.tables, [path for path, _ in outputs])
 
     results = _earlier_results(journal, rows, options) if arguments.resume else {}
-    blame = _run_rows(arguments, options, [row for row in wanted if row not in results], results, outputs, rows)
+    blame = _run_rows(
+        arguments, options, [row for row in wanted if row not in results], results, outputs, rows
+    )
     final = [results[row] for row in rows if row in results]
     terminal = console()
     for line in summary(final, time.monotonic() - began):
@@ -153,7 +161,9 @@ def _with_repro(arrival: Arrival, arguments: argparse.Namespace, stem: str) -> R
     from opscope.client.report.repro import NoRepro, write_repro
 
     try:
-        path = write_repro(arrival.finding, arguments.repro, stem, device=str(result.device), init=arguments.init)
+        path = write_repro(
+            arrival.finding, arguments.repro, stem, device=str(result.device), init=arguments.init
+        )
     except NoRepro as reason:
         return replace(result, message=f"{result.message}\nIt has no repro: {reason}.")
     return replace(result, repro=str(path))

@@ -94,7 +94,9 @@ class Examination:
 
     def _time(self) -> dict[str, float]:
         subject = Subject(self._kernel.call(self._kernel.template), self._device)
-        low, median, high = statistics.quantiles(subject.time(None, _TIMING_SECONDS)["samples"], method="inclusive")
+        low, median, high = statistics.quantiles(
+            subject.time(None, _TIMING_SECONDS)["samples"], method="inclusive"
+        )
         return {"median": median, "iqr": high - low}
 
 
@@ -112,6 +114,8 @@ def _finding(call: OpCall, got: Results, fault: Fault, when: str = "") -> Findin
         tuple((array.shape, name_of(array.dtype)) for array in arrays if array is not None)
         for arrays in (call.inputs, got.outputs)
     )
-    said = {field.name: getattr(fault, field.name) for field in fields(fault)} | {"message": when + fault.message}
+    said = {field.name: getattr(fault, field.name) for field in fields(fault)} | {
+        "message": when + fault.message
+    }
     record = f"{call.op}.0.{_phase(call)}"
     return Finding(record, call.op, _phase(call), 0, "", "", 0, **said, inputs=inputs, outputs=outputs)

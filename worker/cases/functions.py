@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,9 +38,7 @@ def find_function(name: str, column: str) -> Callable[..., Any]:
 
 def framework_of(name: str, function: Callable[..., Any]) -> str:
     """Whose tensors a function takes: going by its name, its type, its module's imports, or what there is."""
-    defined_in = vars(sys.modules.get(getattr(function, "__module__", ""), type(function)))
-    imports = [value.__name__ if inspect.ismodule(value) else _home(value) for value in defined_in.values()]
-    for signs in ([name], [type(function).__module__], imports):
+    for signs in _signs(name, function):
         for framework in _BY_PRECEDENCE:
             if any(sign.startswith(framework) for sign in signs):
                 return framework
@@ -63,5 +61,9 @@ def tensors_in(result: Any, framework: str) -> list[Any]:
     ]
 
 
-def _home(value: object) -> str:
-    return str(value.__module__) if inspect.isclass(value) or inspect.isroutine(value) else ""
+def _signs(name: str, function: Callable[..., Any]) -> Iterator[list[str]]:
+    """Names of modules that tell of a function's framework, the surest first."""
+    yield [name]
+    yield [type(function).__module__]
+    values = getattr(inspect.getmodule(function), "__dict__", {}).values()
+    yield [module.__name__ for module in map(inspect.getmodule, list(values)) if module]

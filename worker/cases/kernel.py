@@ -43,12 +43,16 @@ class Kernel:
         """Whether a run has returned a plain number, such as `equal` does."""
         self._binding = self._bind(self._operands, self._outs)
         self.template = self._binding.template
-        self.template_without_outs = self._bind(self._without_outs(), []).template if self._outs else self.template
+        self.template_without_outs = (
+            self._bind(self._without_outs(), []).template if self._outs else self.template
+        )
 
     def template_for(self, name: str, function: Callable[..., Any], framework: str) -> Any:
         """The arguments for a reference. If they do not fit its signature, it gets them as the kernel does."""
         caller = adapter(framework, Caller)
-        binding = bind(caller, caller.signatures(name, function), self._without_outs(), [], self._case.attributes)
+        binding = bind(
+            caller, caller.signatures(name, function), self._without_outs(), [], self._case.attributes
+        )
         return binding.template if binding else self.template_without_outs
 
     def op_call(self) -> OpCall:

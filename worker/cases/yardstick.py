@@ -99,7 +99,9 @@ class _Plain:
     count: int
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
-        function = find_function(self.function, "golden_api") if isinstance(self.function, str) else self.function
+        function = (
+            find_function(self.function, "golden_api") if isinstance(self.function, str) else self.function
+        )
         outputs = tensors_in(function(*args, **kwargs), self.framework)
         if outputs and len(outputs) != self.count:
             raise ValueError(f"it gives {len(outputs)} outputs, and the function under test {self.count}")

@@ -91,7 +91,9 @@ class TorchCaller(Caller):
         weigh: Callable[[int, Any], Any],
     ) -> list[Any]:
         anchor = torch.zeros((), requires_grad=True)
-        tracked = [_Tracked.apply(anchor, [t]) if want else t for t, want in zip(tensors, wanted, strict=True)]
+        tracked = [
+            _Tracked.apply(anchor, [t]) if want else t for t, want in zip(tensors, wanted, strict=True)
+        ]
         edges = [torch.autograd.graph.get_gradient_edge(tensor) for tensor in compress(tracked, wanted)]
         try:
             ends = {n: output for n, output in enumerate(forward(tracked)) if output.requires_grad}
