@@ -9,6 +9,7 @@ import numpy as np
 from mindspore._c_expression import TensorPy
 from numpy.typing import NDArray
 
+from opscope.hooks.adapters.mindspore.primitives import settings_of
 from opscope.hooks.adapters.mindspore.runtime import target_of
 from opscope.hooks.adapters.tensors import Tensors
 from opscope.hooks.dtypes import name_of, numpy_dtype
@@ -59,6 +60,14 @@ class MindSporeTensors(Tensors):
 
     def is_plain(self, tensor: Any) -> bool:
         return type(tensor) is ms.Tensor and tensor.dtype in _NAMES
+
+    def reduce(self, value: Any) -> tuple[Any, ...] | None:
+        # MindSpore can't pickle a primitive, and nearly every cell holds one.
+        return (_revive, (type(value), settings_of(value))) if isinstance(value, ms.ops.Primitive) else None
+
+
+def _revive(primitive: type, settings: dict[str, Any]) -> Any:
+    return primitive(**settings)
 
 
 ADAPTER = MindSporeTensors()
