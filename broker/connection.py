@@ -25,14 +25,14 @@ from opscope.broker.address import resolve
 from opscope.broker.limits import Limits
 
 # pyzmq's enums and its Python wrapper of `send` would cost more than sending does.
-DONTWAIT, SNDMORE = int(zmq.DONTWAIT), int(zmq.SNDMORE)
+DONTWAIT, SNDMORE, _POLLIN = int(zmq.DONTWAIT), int(zmq.SNDMORE), int(zmq.POLLIN)
 send_frame: Callable[..., Any] = _BareSocket.send
 
 RETRY_SECONDS = 0.1
 _HEARTBEAT_MILLISECONDS = 1000
 _SILENCE_MILLISECONDS = 7000
 _ANSWER_SECONDS = 5.0
-_ENDINGS = {
+_ENDINGS: dict[int, str] = {
     zmq.EVENT_CLOSED: "nothing listens there",
     zmq.EVENT_DISCONNECTED: "the connection was closed, or fell silent",
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "the handshake failed; the broker's key may have changed",
@@ -82,6 +82,7 @@ class Connection:
         self._role = role
         self.pack: Callable[[Any], bytes] = msgpack.Packer().pack
         self._timeout: float | None = None
+        self._ending: Lost | Rejected | None = None
         self.socket = shared_context().socket(zmq.DEALER)
         self.socket.routing_id = b"p" + os.urandom(15)  # A leading zero byte is ZeroMQ's own.
         self.socket.reconnect_ivl = -1
@@ -101,28 +102,26 @@ class Connection:
         except BaseException as error:
             self._close(0)
             if isinstance(error, zmq.ZMQError):
-                raise ValueError(f"cannot connect to {where.endpoint}: {zmq.strerror(error.errno)}") from None
+                raise ValueError(f"cannot connect to {where.endpoint}: {error.strerror}") from None
             raise
 
     def send(self, message: tuple[Any, ...], data: Any = None) -> None:
-        """Never blocks. `data` is copied before this returns."""
+        """Never blocks. `data` must be contiguous, so that no message is left half sent, and is copied."""
+        if self._ending:
+            raise self._ending
         header = self.pack(message)
         try:
             if data is None:
                 send_frame(self.socket, header, DONTWAIT)
             else:
-                try:
-                    send_frame(self.socket, header, SNDMORE | DONTWAIT)
-                    send_frame(self.socket, data, DONTWAIT)
-                except KeyboardInterrupt:
-                    self._close(0)  # Half a message would end up in front of the next one.
-                    raise
+                send_frame(self.socket, header, SNDMORE | DONTWAIT)
+                send_frame(self.socket, data, DONTWAIT)
         except zmq.ZMQError:
             self.check(RETRY_SECONDS)
             raise self._lost(_ENDINGS[zmq.EVENT_DISCONNECTED]) from None
 
     def receive(self, timeout: float) -> list[Any] | None:
-        """The next message, with its raw frame as a last field. None after `timeout` seconds, or a PING."""
+        """The next message, with its raw frame as a last field. None after `timeout` seconds."""
         if timeout and timeout != self._timeout:
             self._timeout, self.socket.rcvtimeo = timeout, max(1, int(timeout * 1000))
         try:
@@ -138,10 +137,17 @@ class Connection:
         elif kind == protocol.PING:
             if message[1]:
                 self.send((protocol.PONG, message[1]))
-            return None
         elif kind == protocol.DISMISS:
             raise self._lost(message[1]) if message[2] else self._rejected(message[1])
         return message
+
+    def wait(self, descriptor: int, timeout: float) -> bool:
+        """Until there is a message, or `descriptor` is readable. Says whether it is."""
+        sources: list[Any] = [(self.socket, _POLLIN), (self._monitor, _POLLIN), (descriptor, _POLLIN)]
+        ready = [source for source, _ in zmq.zmq_poll(sources, int(timeout * 1000))]
+        if self._monitor in ready and self.socket not in ready:
+            self.check()
+        return descriptor in ready
 
     def expect(self, kind: int, patience: float = _ANSWER_SECONDS) -> list[Any]:
         """Waits for a message of one kind, and drops others."""
@@ -153,8 +159,6 @@ class Connection:
 
     def check(self, timeout: float = 0.0) -> None:
         """Raises if the connection has ended."""
-        if self.socket.closed:
-            raise self._lost("the connection was closed")
         if self._monitor.poll(int(timeout * 1000)):
             event = recv_monitor_message(self._monitor)["event"]
             raise (self._rejected if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH else self._lost)(
@@ -168,16 +172,17 @@ class Connection:
             self._close(500)
 
     def _close(self, linger: int) -> None:
-        if not self.socket.closed:
-            self.socket.disable_monitor()
-            self._monitor.close(linger=0)
-            self.socket.close(linger=linger)
+        self.socket.disable_monitor()
+        self._monitor.close(linger=0)
+        self.socket.close(linger=linger)
 
     def _lost(self, reason: str) -> Lost:
-        return Lost(f"no connection to the broker at {self.endpoint}: {reason}")
+        self._ending = Lost(f"no connection to the broker at {self.endpoint}: {reason}")
+        return self._ending
 
     def _rejected(self, reason: str) -> Rejected:
-        return Rejected(f"the broker at {self.endpoint} rejected this {self._role}: {reason}")
+        self._ending = Rejected(f"the broker at {self.endpoint} rejected this {self._role}: {reason}")
+        return self._ending
 
 
 def connect_client(address: str, patience: float = _ANSWER_SECONDS) -> Connection:

@@ -69,9 +69,9 @@ class Dispatch:
             self._place(request, device)
         else:
             self._count_queued(request, 1)
-            if limit := self._passed_limit():
+            if passed := self._passed_limit():
                 self._unqueue(request)
-                self._fail(request, "overloaded", f"the queue is at {limit}; send the request again later")
+                self._fail(request, "overloaded", f"the queue is at {passed}; send the request again later")
 
     def cancel(self, client: Peer, id: int) -> None:
         if request := client.requests.pop(id, None):
@@ -116,6 +116,9 @@ class Dispatch:
 
     def stalled(self, worker: Peer, ticket: int) -> None:
         if (request := _request_of(worker, ticket)) and not request.answered:
+            # The client gets no other device to hold up until it shows that it reads again.
+            self.rotation.pause(request.client)
+            self._send(request.client, (protocol.PING, request.client.sent))
             self.fail_stalled(request)
 
     def pass_to_client(self, worker: Peer, ticket: int, note: bytes, data: Any = None) -> None:
@@ -152,6 +155,8 @@ class Dispatch:
         """Has the worker replaced. Its request, if any, waits for the supervisor to say how far it got."""
         self.rotation.withdraw(device)
         if device.worker:
+            # If the STOP is lost with its connection, this has the worker join the supervisor's next one.
+            self._send(device.worker, (protocol.DISMISS, "it is being replaced", True))
             device.worker.device, device.worker = None, None
             device.ended_spawn = device.spawn
             self._send(device.supervisor, (protocol.STOP, device.name, device.spawn))
@@ -178,6 +183,10 @@ class Dispatch:
             else:
                 self._count_queued(request, 1)
 
+    @property
+    def idle(self) -> bool:
+        return not self._busy
+
     def tick(self) -> None:
         for device in list(self._busy):
             if (request := device.request) is None or request.stage != "sent":
@@ -186,8 +195,7 @@ class Dispatch:
                 if not request.answered:
                     message = f"{request.label} ran past its timeout on {device}, and was stopped"
                     self._fail(request, "deadline", message)
-                if device.killable:
-                    self.stop_worker(device)
+                self.stop_worker(device)
             elif not request.announced and not request.answered:
                 self._announce(request)
         if not self._expecting():
@@ -197,7 +205,11 @@ class Dispatch:
 
     def fail_stalled(self, request: Request) -> None:
         limit = self._limits.describe("stall_seconds")
-        self._fail(request, "deadline", f"{request.label} was stopped: its client did not read for {limit}")
+        self._fail(
+            request,
+            "deadline",
+            f"{request.label} was stopped: the seconds that its client kept it waiting reached {limit}",
+        )
         self._abandon(request)
 
     # The steps.

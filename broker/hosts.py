@@ -78,7 +78,8 @@ class Hosts:
                 self._dispatch.ready(sibling)
 
     def exited(self, supervisor: Peer, name: str, spawn: int, last_ticket: int, end: dict[str, Any]) -> None:
-        fields(end, cause=str, traceback=str, failed_starts=int)
+        types = {"cause": str, "traceback": str, "signal": str, "exit_code": int, "failed_starts": int}
+        end = dict(zip(types, fields(end, **types), strict=True))
         if (device := supervisor.devices.get(name)) is None:
             raise ProtocolError("it spoke of a device that is not its own")
         self._dispatch.rotation.withdraw(device)

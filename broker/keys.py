@@ -76,6 +76,8 @@ class Keyring:
             return Key(key.name, *_read(self._admitted / f"{key.name}.json", "role", "public_key")) == key
         except (FileNotFoundError, ValueError):
             return False
+        except OSError:  # Such as a lack of descriptors, which is no reason to end everyone's work.
+            return True
 
     def _file(self, name: str) -> Path:
         if not _NAME.fullmatch(name):

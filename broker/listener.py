@@ -67,7 +67,7 @@ class Listener:
         try:
             self.socket.bind(endpoint)
         except zmq.ZMQError as error:
-            raise OSError(f"cannot listen on {endpoint}: {zmq.strerror(error.errno)}") from None
+            raise OSError(f"cannot listen on {endpoint}: {zmq.strerror(error.errno or 0)}") from None
         self.endpoints.append(self.socket.getsockopt_string(zmq.LAST_ENDPOINT))
         return self.endpoints[-1]
 

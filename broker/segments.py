@@ -161,7 +161,8 @@ class Mappings:
             return None
         if not private:
             self._open[client, name] = memory, time.monotonic()
-            if len(self._open) > _MOST_SHARED:
+            # The client may have dropped them, and then only these mappings keep their memory.
+            while len(self._open) > _MOST_SHARED or sum(len(m) for m, _ in self._open.values()) > _IDLE_BYTES:
                 del self._open[next(iter(self._open))]
         return memory
 

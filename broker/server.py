@@ -9,6 +9,7 @@ import itertools
 import logging
 import os
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,11 +26,13 @@ from opscope.broker.listener import Listener
 from opscope.broker.peers import Peer
 from opscope.broker.protocol import ProtocolError
 
-_TICK_SECONDS = 0.05
-_PING_SECONDS = 0.5  # A ROUTER learns that a peer has gone only by sending to it.
+_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.2
+# A ROUTER learns that a peer has gone only by sending to it.
+_PING_SECONDS, _IDLE_PING_SECONDS = 0.4, 0.9
 _PING_BYTES = 2 << 20
 _UNREAD_BYTES = 64 << 20  # A client that is this far behind gets no device until it has caught up.
 _QUEUE_SHOWN = 20
+_MOST_DISMISSED = 4096
 
 log = logging.getLogger("opscope.broker")
 
@@ -53,13 +56,13 @@ class Broker:
         self._listener = Listener(endpoints, keyring, self._limits)
         self.endpoints = self._listener.endpoints
         self._socket = self._listener.socket
-        self._socket.rcvtimeo = int(_TICK_SECONDS * 1000)
         self._pack = msgpack.Packer().pack
         self._peers: dict[bytes, Peer] = {}
         self._unreachable: list[Peer] = []
         self._numbers = itertools.count(1)
         self._stopping = False
-        self._next_ping = 0.0
+        self._pinged_at = 0.0
+        self._dismissed: OrderedDict[bytes, None] = OrderedDict()
         grace_ends = time.monotonic() + grace
         # Tickets start from the clock, so that a supervisor can tell those of an earlier broker.
         dispatch = self._dispatch = Dispatch(
@@ -82,13 +85,15 @@ class Broker:
         }
 
     def serve(self) -> None:
-        next_tick = 0.0
+        dispatch, next_tick, dozing = self._dispatch, 0.0, True
+        self._socket.rcvtimeo = 0
         try:
             while not self._stopping:
-                self._read_one()
-                if self._dispatch.now >= next_tick:
-                    next_tick = self._dispatch.now + _TICK_SECONDS * 0.9
+                heard = self._read_one()
+                if dozing or dispatch.now >= next_tick:
                     self._tick()
+                    next_tick, dozing = dispatch.now + _TICK_SECONDS * 0.9, dispatch.idle and not heard
+                    self._socket.rcvtimeo = int(1000 * (_IDLE_TICK_SECONDS if dozing else _TICK_SECONDS))
             for peer in self._peers.values():
                 self._send(peer, (protocol.DISMISS, "the broker has stopped", True))
         finally:
@@ -112,31 +117,38 @@ class Broker:
             "limits": self._limits._asdict(),
         }
 
-    def _read_one(self) -> None:
+    def _read_one(self) -> bool:
+        """Says whether a message came."""
         recv = self._socket.recv
         try:
             route = recv()
         except zmq.Again:
             self._dispatch.now = time.monotonic()
-            return
+            return False
         self._dispatch.now = time.monotonic()
         frame = last = recv(0, False)
-        data = None
+        data: Any = None
         while last.more:
             last = recv(0, False)
             data = last if data is None else b""
         peer = self._peers.get(route)
+        if peer is None and route in self._dismissed:  # Answers to it would pile up unread.
+            return True
+        if peer and self._keyring and _public_key(frame) != (peer.key.public_key if peer.key else ""):
+            self._drop(peer)  # Someone else has its routing id, so it has gone.
+            return True
         try:
             if len(frame) > self._limits.header_bytes:
                 raise ProtocolError(f"it sent a header past {self._limits.describe('header_bytes')}")
             if peer is None:
                 self._greet(route, frame)
-            elif not self._keyring or _public_key(frame) == (peer.key.public_key if peer.key else ""):
+            else:
                 self._handle(peer, protocol.parse(frame.bytes, peer.signatures), data)
         except ProtocolError as error:
             retry = isinstance(error, NotYet)
             log.log(logging.DEBUG if retry else logging.WARNING, "dismissed a peer: %s", error)
             self._dismiss(peer or Peer(route, 0, None, "", {}), str(error), retry)
+        return True
 
     def _handle(self, peer: Peer, message: list[Any], data: Any) -> None:
         kind = message[0]
@@ -222,27 +234,34 @@ class Broker:
             self._dispatch.resume(peer)
 
     def _tick(self) -> None:
+        dispatch = self._dispatch
+        if dispatch.now - self._pinged_at >= (_IDLE_PING_SECONDS if dispatch.idle else _PING_SECONDS):
+            self._pinged_at = dispatch.now
+            self._check_on_peers()
         while self._unreachable:
             self._drop(self._unreachable.pop())
         self._hosts.tick()
-        self._dispatch.tick()
-        if self._dispatch.now >= self._next_ping:
-            self._next_ping = self._dispatch.now + _PING_SECONDS
-            for peer in list(self._peers.values()):
-                self._check_on(peer)
+        dispatch.tick()
 
-    def _check_on(self, peer: Peer) -> None:
-        if peer.key and self._keyring and not self._keyring.admits(peer.key):
-            self._dismiss(peer, f"the key {peer.key.name!r} has been revoked")
-        elif peer.sent - peer.read <= _UNREAD_BYTES:
-            peer.read_at = self._dispatch.now
-        elif self._dispatch.now - peer.read_at > self._limits.stall_seconds:
-            for request in list(peer.requests.values()):
-                self._dispatch.fail_stalled(request)
-        self._ping(peer)
+    def _check_on_peers(self) -> None:
+        keys = {peer.key for peer in self._peers.values() if peer.key}
+        revoked = {key for key in keys if self._keyring and not self._keyring.admits(key)}
+        for peer in list(self._peers.values()):
+            if peer.key and peer.key in revoked:
+                self._dismiss(peer, f"the key {peer.key.name!r} has been revoked")
+            elif peer.sent - peer.read <= _UNREAD_BYTES:
+                peer.read_at = self._dispatch.now
+            elif self._dispatch.now - peer.read_at > self._limits.stall_seconds:
+                for request in list(peer.requests.values()):
+                    self._dispatch.fail_stalled(request)
+                self._dismiss(peer, "it stopped reading", retry=True)
+            self._ping(peer)
 
     def _dismiss(self, peer: Peer, reason: str, retry: bool = False) -> None:
         self._send(peer, (protocol.DISMISS, reason, retry))
+        self._dismissed[peer.route] = None
+        if len(self._dismissed) > _MOST_DISMISSED:
+            self._dismissed.popitem(last=False)
         self._drop(peer)
 
     def _drop(self, peer: Peer) -> None:
@@ -265,6 +284,6 @@ class Broker:
 def _public_key(frame: zmq.Frame) -> str:
     """The key that the sender proved in its handshake, if it came over TCP. A routing id proves nothing."""
     try:
-        return str(frame.get("User-Id"))  # type: ignore[arg-type]
+        return str(frame.get("User-Id"))
     except zmq.ZMQError:
         return ""

@@ -47,7 +47,7 @@ class Client(Jobs, Executor):
         self._origin: Client | None = None  # The client that this one was made from, by `options`.
         weakref.finalize(self, self._session.close, False)
 
-    def submit(self, target: Target | Reference, /, *args: Any, **kwargs: Any) -> RequestFuture:  # type: ignore[override]
+    def submit(self, target: Target | Reference, /, *args: Any, **kwargs: Any) -> RequestFuture:
         """Sends `target(*args, **kwargs)` to a device. Later changes to the arguments have no effect."""
         return self._send(Request("run", target, args, kwargs))  # type: ignore[arg-type]
 
@@ -101,7 +101,7 @@ class Client(Jobs, Executor):
         """Waits for the pending requests, then leaves the cluster."""
         self.shutdown()
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:  # type: ignore[override]
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """After an exception, Ctrl-C included, pending requests are cancelled and not waited for."""
         if kind and not self._origin:
             self._abort()

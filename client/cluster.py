@@ -27,7 +27,7 @@ from opscope.worker.devices import Device, discover
 from opscope.worker.spawning import python_command
 
 _POLL_SECONDS = 0.005
-_OWNER_POLL_SECONDS = 0.25
+_OWNER_POLL_SECONDS = 0.5
 _STOP_SECONDS = 10.0
 
 

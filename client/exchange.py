@@ -107,7 +107,7 @@ class Exchange:
         elif kind == payload.PULL:
             _, key, offset = note
             snapshot = self._arguments if key == payload.ARGUMENTS else self.needs[key]
-            # The last window may have left here without arriving, so only an earlier cut is certain.
+            # Until the last chunk has left here, the job is certain not to have started.
             self._uploading = key == payload.ARGUMENTS and offset + protocol.CHUNK_BYTES < snapshot.size
             self._session.tell(self.id, (payload.CHUNK,), snapshot.chunk(offset))
 
@@ -121,9 +121,9 @@ class Exchange:
         header, *buffers = self._parts(form)
         return decode(header, buffers)
 
-    def may_retry(self) -> bool:
+    def may_retry(self, crashed: bool) -> bool:
         """Spends one retry, if there is one, after the request's worker or broker was lost."""
-        if self._uploading and self._free_retries:
+        if crashed and self._uploading and self._free_retries:
             self._free_retries -= 1
         elif self._retries:
             self._retries -= 1
@@ -202,9 +202,9 @@ class Exchange:
 def error_of(cause: str, message: str, details: dict[str, Any]) -> OpscopeError:
     if cause != "crashed":
         return _ERRORS.get(cause, OpscopeError)(message)
-    return WorkerCrashed(
-        message, details.get("signal"), details.get("exit_code"), details.get("traceback", "")
-    )
+    signal = details.get("signal") or None
+    exit_code = None if signal else details.get("exit_code")
+    return WorkerCrashed(message, signal, exit_code, details.get("traceback", ""))
 
 
 def _print(stream: int, text: str) -> None:

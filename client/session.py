@@ -10,7 +10,6 @@ unless the very next message is its answer.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import logging
 import os
@@ -18,14 +17,12 @@ import select
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 import msgpack
-import zmq
 
 from opscope.broker import protocol
 from opscope.broker.connection import RETRY_SECONDS, Connection, Lost, Rejected, connect_client
@@ -33,14 +30,15 @@ from opscope.broker.segments import Pool
 from opscope.client.errors import BrokerLost, OpscopeError, Refused
 from opscope.client.exchange import Exchange, Options, error_of
 from opscope.client.future import RequestFuture
+from opscope.client.mailbox import Mailbox
 from opscope.client.packing import Packer
 from opscope.client.request import Request
 from opscope.client.serial import Serial
 from opscope.client.snapshot import Reference, Snapshot
 
 _DIRECT_SECONDS = 0.005  # Past this, the hop between threads no longer matters.
-_TICK_SECONDS = 0.25
-_REJOIN_SECONDS = 8.0
+_IDLE_SECONDS = 1.0
+_REJOIN_SECONDS = 7.0
 _ATTEMPT_SECONDS = 2.0
 _BATCH = 64
 _MOST_SHARED_PUTS = 24
@@ -65,16 +63,13 @@ class Session:
         self._pending: dict[int, Exchange] = {}
         self._questions: dict[int, Future[dict[str, Any]]] = {}
         self._stored: set[int] = set()
-        self._posted: deque[Callable[[], object]] = deque()
+        self._mailbox = Mailbox()
+        self._post = self._mailbox.post
         self._callbacks = Serial()
         self._turn = threading.Lock()
         self._admission = threading.RLock()  # Nothing is added to `_pending` once `_closing` is set.
-        self._closing = self._woken = False
+        self._closing = False
         self._give_up_at: dict[int, float] = {}  # For the requests that wait for a lost broker.
-        self._wakened, self._waker = os.pipe()
-        for descriptor in (self._wakened, self._waker):
-            os.set_blocking(descriptor, False)
-            weakref.finalize(self, os.close, descriptor).atexit = False
         self._thread = threading.Thread(target=self._serve, name="opscope-client", daemon=True)
         self._thread.start()
 
@@ -173,18 +168,10 @@ class Session:
                 except (Lost, Rejected) as error:
                     then = partial(self._lose, error)
             self._track(exchange)
-            self._post(then)
+            self._post(then, first=True)
             return None
         finally:
             self._turn.release()
-
-    def _post(self, call: Callable[[], object]) -> None:
-        """Has the I/O thread make a call. It takes no lock, so a finalizer may use it."""
-        self._posted.append(call)
-        if not self._woken and threading.current_thread() is not self._thread:
-            self._woken = True
-            with contextlib.suppress(BlockingIOError):
-                os.write(self._waker, b"!")
 
     def _call_back(self, call: Callable[[], object]) -> None:
         if threading.current_thread() is self._thread:
@@ -195,53 +182,36 @@ class Session:
     # For the I/O thread.
 
     def _serve(self) -> None:
-        idle = select.poll()
-        idle.register(self._wakened, select.POLLIN)
         try:
             while not self._closing or self._pending or self._questions:
-                idle.poll(_TICK_SECONDS * 1000)
+                self._mailbox.sleep(_wait_for, _IDLE_SECONDS)
                 with self._turn:
                     self._work()
                 self.pool.trim()
         finally:
-            with self._admission, self._turn:
+            with self._turn, self._admission:
                 self._closing = True
-                self._fail_all(BrokerLost("the client's connection has ended"))
-                if self._connection:
-                    self._connection.close()
-                    self._connection = None
+                self._fail_all(Lost("the client's connection has ended"))
+                self._disconnect()
             self.pool.trim(everything=True)
             self._on_close()
 
     def _work(self) -> None:
         """Until nothing is under way."""
-        next_check = 0.0
+        mailbox = self._mailbox
         while True:
             try:
-                self._run_posted()
-                busy = self._read() if self._connection else self._rejoin()
-                if (now := time.monotonic()) >= next_check and self._connection and not busy:
-                    next_check = now + _TICK_SECONDS
-                    self._connection.check()
+                mailbox.run_some()
+                more = self._read() if self._connection else bool(mailbox.calls) or self._rejoin()
+                if more or mailbox.calls:
+                    continue
+                if not self._pending and not self._questions:
+                    return
+                if self._connection:
+                    mailbox.sleep(self._connection.wait, _IDLE_SECONDS)
                     self.pool.trim()
             except (Lost, Rejected) as error:
                 self._lose(error)
-                continue
-            if self._posted:
-                continue
-            if not self._pending and not self._questions:
-                return
-            if self._connection and not busy:
-                sources = [(self._connection.socket, _POLLIN), (self._wakened, _POLLIN)]
-                zmq.zmq_poll(sources, int(_TICK_SECONDS * 1000))
-
-    def _run_posted(self) -> None:
-        if self._woken:
-            with contextlib.suppress(BlockingIOError):
-                os.read(self._wakened, 256)
-                self._woken = False
-        for _ in range(min(len(self._posted), _BATCH)):
-            self._posted.popleft()()
 
     def _read(self) -> bool:
         """Handles what has arrived, and says whether there may be more."""
@@ -253,7 +223,7 @@ class Session:
         return True
 
     def _handle(self, message: list[Any] | None) -> None:
-        if message is None:
+        if message is None or message[0] == protocol.PING:
             return
         kind, id, *fields = message
         if kind == protocol.STATUS and id in self._questions:
@@ -268,7 +238,7 @@ class Session:
                 exchange.started(fields[0])
             if kind == protocol.DONE:
                 self._end(exchange).finish(fields[1])
-            elif kind == protocol.FAILED and fields[1] == "crashed" and exchange.may_retry():
+            elif kind == protocol.FAILED and fields[1] == "crashed" and exchange.may_retry(crashed=True):
                 self._post(partial(self._send, exchange))
             elif kind == protocol.FAILED:
                 self._end(exchange).fail(error_of(*fields[1:]))
@@ -304,14 +274,17 @@ class Session:
 
     def _lose(self, error: Lost | Rejected) -> None:
         log.info("%s", error)
-        if self._connection:
-            self._connection.close()
-            self._connection = None
+        self._disconnect()
         if isinstance(error, Rejected):
             self._fail_all(error)
         for exchange in list(self._pending.values()):
-            if exchange.sent and not exchange.may_retry():
+            if exchange.sent and not exchange.may_retry(crashed=False):
                 self._end(exchange).fail(BrokerLost(f"{error}. The request may or may not have run"))
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
 
     def _rejoin(self) -> bool:
         """Makes one attempt to connect, if anything waits for that."""
@@ -346,7 +319,10 @@ class Session:
             self._end(self._pending[id]).fail(_public(error))
 
 
-_POLLIN = int(zmq.POLLIN)
+def _wait_for(descriptor: int, timeout: float) -> bool:
+    poller = select.poll()  # Unlike `select`, it takes descriptors past 1,023.
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(timeout * 1000))
 
 
 def _public(error: Exception) -> OpscopeError:

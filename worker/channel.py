@@ -161,7 +161,7 @@ class Channel:
                 message = self._connection.receive(_WAIT_SECONDS)
             except (Lost, Rejected):
                 raise self._abandon() from None
-            if message is None:
+            if message is None or message[0] == protocol.PING:
                 continue
             if message[:2] != [protocol.PASS, self._ticket]:
                 self._put_aside(message)

@@ -23,7 +23,7 @@ from opscope.worker.logbook import Logbook
 from opscope.worker.runner import Runner
 from opscope.worker.spawning import Orders
 
-_IDLE_SECONDS = 0.4  # Under the broker's time between pings, so that a quiet connection gets checked.
+_IDLE_SECONDS = 1.5  # The broker pings more often, so only a lost connection is this quiet.
 
 log = logging.getLogger("opscope.worker")
 
@@ -61,7 +61,6 @@ class _Worker:
     def serve(self) -> None:
         orders = self._orders
         details = {"supervisor": orders.supervisor, "device": orders.device[0], "spawn": orders.spawn}
-        self._logbook.note(0, busy=False)
         while not self._stop.is_set():
             try:
                 connection = Connection(
@@ -70,6 +69,8 @@ class _Worker:
             except (Lost, ValueError):  # A restarting broker may have no connection file for a while.
                 self._stop.wait(RETRY_SECONDS)
                 continue
+            if not self._used:
+                self._logbook.note(0, busy=False)
             with contextlib.closing(connection), contextlib.suppress(Lost):
                 self._serve_on(connection)
             # The next connection may number the clients anew.
@@ -79,7 +80,7 @@ class _Worker:
     def _serve_on(self, connection: Connection) -> None:
         while not self._stop.is_set():
             message = self._put_aside.popleft() if self._put_aside else connection.receive(_IDLE_SECONDS)
-            if message is None:
+            if message is None or message[0] == protocol.PING:
                 self._mappings.trim()
             elif message[0] == protocol.RUN:
                 self._run(connection, *message[1:])

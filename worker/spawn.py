@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import threading
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 from opscope.worker.devices import Device
 from opscope.worker.keeper import kill_children
@@ -19,6 +20,15 @@ from opscope.worker.printing import last_words
 from opscope.worker.spawning import Orders, python_command
 
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
+
+
+class End(NamedTuple):
+    """How a worker ended. `cause` completes the words "the worker"."""
+
+    cause: str
+    traceback: str = ""
+    signal: str = ""
+    exit_code: int = 0
 
 
 class Spawn(ABC):
@@ -34,21 +44,17 @@ class Spawn(ABC):
     def wait(self, timeout: float) -> int | None:
         """The exit code, negative for a signal. None while anything of the worker is alive."""
 
-    def bury(self, exit_code: int) -> dict[str, Any]:
+    def bury(self, exit_code: int) -> End:
         """Frees what the dead worker had, and says how it ended."""
-        told = [self.logbook.text(), last_words(self._scratch)]
+        told = [re.sub(r"(?m)^Extension modules: .*", "", self.logbook.text()), last_words(self._scratch)]
         self.logbook.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
         traceback = "\n\n".join(filter(None, (text.strip() for text in told)))
         if exit_code >= 0:
-            return {
-                "cause": f"exited with status {exit_code}",
-                "exit_code": exit_code,
-                "traceback": traceback,
-            }
+            return End(f"exited with status {exit_code}", traceback, exit_code=exit_code)
         name = _SIGNAL_NAMES.get(-exit_code, f"signal {-exit_code}")
         hint = " (which the kernel sends when memory runs out)" if name == "SIGKILL" else ""
-        return {"cause": f"was killed by {name}{hint}", "signal": name, "traceback": traceback}
+        return End(f"was killed by {name}{hint}", traceback, signal=name)
 
 
 class ProcessSpawn(Spawn):

@@ -15,17 +15,17 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from opscope.broker import protocol
 from opscope.broker.connection import RETRY_SECONDS, Connection, Lost
 from opscope.worker.devices import Device
 from opscope.worker.keeper import adopt_orphans
 from opscope.worker.logbook import Logbook
-from opscope.worker.spawn import ProcessSpawn, Spawn, ThreadSpawn
+from opscope.worker.spawn import End, ProcessSpawn, Spawn, ThreadSpawn
 from opscope.worker.spawning import Orders
 
 _TICK_SECONDS = 0.1
+_IDLE_SECONDS = 1.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
 _LONGEST_RETRY = 1.0
 _STOP_SECONDS = 5.0
@@ -44,7 +44,7 @@ class _Post:
     failed_starts: int = 0
     start_at: float = 0.0
     last_ticket: int = 0
-    last_end: dict[str, Any] | None = None
+    last_end: End | None = None
 
 
 class Supervisor:
@@ -74,8 +74,12 @@ class Supervisor:
 
         On SIGTERM it lets the running requests finish. On SIGINT, or a second SIGTERM, it stops at once.
         """
+        bell, rope = socket.socketpair()
+        rope.setblocking(False)
         if not self._threads:
             adopt_orphans()
+            signal.set_wakeup_fd(rope.fileno(), warn_on_full_buffer=False)
+            signal.signal(signal.SIGCHLD, lambda *_: None)
             signal.signal(signal.SIGTERM, lambda *_: self.stop() if self._leaving else self.leave())
             signal.signal(signal.SIGINT, lambda *_: self.stop())
         pause, complaint = RETRY_SECONDS / 2, ""
@@ -85,7 +89,7 @@ class Supervisor:
                 try:
                     self._connection = self._join()
                     pause, complaint = RETRY_SECONDS / 2, ""
-                    self._serve_on(self._connection)
+                    self._serve_on(self._connection, bell)
                 except (Lost, ValueError) as error:  # A restarting broker may have no connection file.
                     if str(error) != complaint and pause >= _LONGEST_RETRY:
                         log.warning("%s; still trying", complaint := str(error))
@@ -96,6 +100,10 @@ class Supervisor:
         finally:
             self._stop_workers()
             self._disconnect()
+            if not self._threads:
+                signal.set_wakeup_fd(-1)
+            bell.close()
+            rope.close()
 
     def leave(self) -> None:
         self._leaving = True
@@ -114,7 +122,7 @@ class Supervisor:
         log.info("joined the broker at %s with %s", connection.endpoint, ", ".join(self._posts))
         return connection
 
-    def _serve_on(self, connection: Connection) -> None:
+    def _serve_on(self, connection: Connection, bell: socket.socket) -> None:
         for post in self._posts.values():
             if post.spawn is None:
                 self._report(post)
@@ -124,8 +132,10 @@ class Supervisor:
                 log.info("leaving once the running requests have ended")
                 connection.send((protocol.LEAVING,))
                 said_leaving = True
-            dying = any(post.stopped for post in self._posts.values())
-            message = connection.receive(_TICK_SECONDS / 10 if dying else _TICK_SECONDS)
+            timed = self._threads or not all(post.spawn for post in self._posts.values())
+            if connection.wait(bell.fileno(), _TICK_SECONDS if timed else _IDLE_SECONDS):
+                bell.recv(256)
+            message = connection.receive(0)
             if message and message[0] == protocol.STOP:
                 _, name, number = message
                 if number in (self._posts[name].number, protocol.ANY_SPAWN):
@@ -139,7 +149,9 @@ class Supervisor:
                     self._start(post)
             elif (exit_code := post.spawn.wait(0)) is not None:
                 post.last_ticket, joined, _ = post.spawn.logbook.progress()
-                self._ended(post, post.spawn.bury(exit_code), failed_start=not joined and not post.stopped)
+                # One that joins and then dies by itself, unused, is no better than one that never joins.
+                failed = not joined or (not post.last_ticket and exit_code != -signal.SIGKILL)
+                self._ended(post, post.spawn.bury(exit_code), failed_start=failed and not post.stopped)
             else:
                 ticket, _, busy = post.spawn.logbook.progress()
                 if busy and (self._connection is None or ticket < self._connection.first_ticket):
@@ -158,30 +170,29 @@ class Supervisor:
                 post.spawn = (ThreadSpawn if self._threads else ProcessSpawn)(orders)
                 undo.pop_all()
         except OSError as error:
-            self._ended(post, {"cause": f"could not be started: {error}", "traceback": ""}, failed_start=True)
+            self._ended(post, End(f"could not be started: {error}"), failed_start=True)
 
     def _stop(self, post: _Post) -> None:
         if post.spawn:
             post.stopped = True
             post.spawn.stop()
 
-    def _ended(self, post: _Post, end: dict[str, Any], failed_start: bool) -> None:
+    def _ended(self, post: _Post, end: End, failed_start: bool) -> None:
         post.failed_starts = post.failed_starts + 1 if failed_start else 0
         backoff = min(_FIRST_BACKOFF * 2 ** min(post.failed_starts - 1, 10), _LONGEST_BACKOFF)
         post.start_at = time.monotonic() + backoff if failed_start else 0.0
         level = logging.DEBUG if post.stopped else logging.WARNING
-        log.log(level, "the worker of %s %s%s", post.device.name, end["cause"], " at start" * failed_start)
-        post.spawn, post.stopped, post.last_end = None, False, {**end, "failed_starts": post.failed_starts}
+        log.log(level, "the worker of %s %s%s", post.device.name, end.cause, " at start" * failed_start)
+        post.spawn, post.stopped, post.last_end = None, False, end
         self._report(post)
         if not failed_start and not self._leaving:
             self._start(post)
 
     def _report(self, post: _Post) -> None:
         if self._connection and (end := post.last_end):
-            text = protocol.shorten(end["traceback"], self._connection.limits.header_bytes // 2)
-            self._connection.send(
-                (protocol.EXITED, post.device.name, post.number, post.last_ticket, {**end, "traceback": text})
-            )
+            text = protocol.shorten(end.traceback, self._connection.limits.header_bytes // 2)
+            details = {**end._asdict(), "traceback": text, "failed_starts": post.failed_starts}
+            self._connection.send((protocol.EXITED, post.device.name, post.number, post.last_ticket, details))
 
     def _disconnect(self) -> None:
         if self._connection:

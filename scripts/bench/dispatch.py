@@ -12,12 +12,13 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
 import psutil
-from relay import relay
+from relay import WORKERS, relay
 
 from opscope.client import Client, LocalCluster
 
@@ -80,6 +81,7 @@ def start_peers(stack):
         return peers
     import distributed
 
+    warnings.filterwarnings("ignore", "Sending large graph")
     cluster = distributed.LocalCluster(
         host="127.0.0.1", n_workers=2, threads_per_worker=1, dashboard_address=None, silence_logs=50
     )
@@ -107,7 +109,9 @@ def one_host(rounds, with_peers):
         compare("One call, 16 floats", "bar 1.8, goal 1.2", calls, rounds)
 
         bursts = {
-            "bare relay": partial(burst_seconds, partial(floor.burst, SMALL), 2000),
+            # The floor has our shape: nothing waits at a busy worker. Without that rule, ZeroMQ batches.
+            "bare relay": partial(burst_seconds, partial(floor.burst, SMALL, WORKERS), 2000),
+            "bare relay, all at once": partial(burst_seconds, partial(floor.burst, SMALL, 2000), 2000),
             "opscope": partial(burst_seconds, partial(submit_all, client.submit), 2000),
             **{
                 name: partial(burst_seconds, partial(submit_all, submit), 200)
@@ -152,9 +156,7 @@ def idle(seconds=10):
 
 def first_call(rounds):
     times = [float(subprocess.check_output([sys.executable, "-c", FIRST_CALL])) for _ in range(rounds)]
-    print(
-        f"From the import to an embedded cluster's first answer (bar 0.7 s)\n  {statistics.median(times):.2f} s"
-    )
+    print(f"An embedded cluster's first answer, with imports (bar 0.7 s)\n  {statistics.median(times):.2f} s")
 
 
 def main():

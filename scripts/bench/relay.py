@@ -56,11 +56,13 @@ class Relay:
         self._socket.send(array, copy=self._copy)
         return self._socket.recv(copy=self._copy)
 
-    def burst(self, array, count):
-        for _ in range(count):
+    def burst(self, array, in_flight, count):
+        for _ in range(in_flight):
             self._socket.send(array)
-        for _ in range(count):
+        for sent in range(in_flight, count + in_flight):
             self._socket.recv()
+            if sent < count:
+                self._socket.send(array)
 
 
 @contextlib.contextmanager
