@@ -75,6 +75,8 @@ class Recorder:
         """Whether forward calls are wanted now."""
         self.takes_gradients = False
         self.step_number = 0
+        self.rank = int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
+        """As a launcher such as torchrun gave it, until a framework knows better."""
         self.ids = itertools.count()
         self.counts: dict[str, int] = {}
         """Of each op's calls in this step."""
@@ -142,17 +144,18 @@ class Recorder:
         }
 
     @property
-    def rank(self) -> int:
-        ranks = (interceptor.rank() for interceptor in self.templates.interceptors)
-        return next((rank for rank in ranks if rank is not None), launched_rank() or 0)
-
-    @property
     def on_own_thread(self) -> bool:
         return get_ident() == self._thread
 
     def step(self) -> None:
         self.step_number += 1
         self.counts = {}
+        self._switch()
+
+    def joined(self, rank: int) -> None:
+        """This process has joined a distributed job."""
+        self.rank = rank
+        self.sink.describe(self.header)
         self._switch()
 
     def pause(self) -> None:
@@ -263,16 +266,14 @@ class Recorder:
         self.templates.add(interceptor)
         self.source_lines.skip(interceptor.folders)
         self._attachments.enter_context(interceptor.attach(self))
-        self.sink.describe(self.header)
-        self._switch()
+        rank = interceptor.rank()
+        self.joined(self.rank if rank is None else rank)
 
     def _switch(self) -> None:
         filters = self.filters
         self.takes_gradients = self._open and not (self._paused or self._suspended)
         self.recording = (
-            self.takes_gradients
-            and filters.keeps_step(self.step_number)
-            and (filters.ranks is None or filters.keeps_rank(self.rank))
+            self.takes_gradients and filters.keeps_step(self.step_number) and filters.keeps_rank(self.rank)
         )
         if not self.on_own_thread:  # Interception belongs to one thread. The flags hold meanwhile.
             return
@@ -293,12 +294,6 @@ class Recorder:
         missed = [step for step in self.filters.steps or () if step > self.step_number]
         if missed:
             self.note(f"the run ended in step {self.step_number}, before step {min(missed)}")
-
-
-def launched_rank() -> int | None:
-    """The rank that a launcher such as torchrun gave this process."""
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else None
 
 
 def _module_op(kind: type, framework: str) -> Op:

@@ -57,9 +57,9 @@ def rows(record: Record, *, everything: bool = False) -> Iterator[Row]:
         start, remarks = ("", "", "", ""), []
 
 
-def widths(table: Iterable[Row]) -> list[int]:
-    """A column with nothing in it gets no width, and is left out."""
-    found = [0] * len(HEADINGS)
+def widths(table: Iterable[Row], *, keep_all: bool = False) -> list[int]:
+    """A column with nothing in it gets no width, and is left out, unless more rows may come."""
+    found = [int(keep_all)] * len(HEADINGS)
     for row in table:
         found = list(map(max, found, map(len, row)))
     return [width and max(width, len(heading)) for width, heading in zip(found, HEADINGS, strict=True)]

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from numpy.typing import NDArray
@@ -168,22 +166,27 @@ class TraceWriter(Sink):
             raise
 
 
-@contextmanager
-def new_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path`. A trace that has the old file open keeps reading it."""
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raises the OSError that writing `path` would, before any work is spent. It changes nothing."""
+    existed = os.path.exists(path)
+    open(path, "ab").close()
+    if not existed:
+        os.unlink(os.path.realpath(path))
+
+
+def new_file(path: str | os.PathLike[str]) -> BinaryIO:
+    """A file that takes the place of `path`. A trace that has the old file open keeps reading that."""
+    check_writable(path)
     if os.path.isfile(path):
-        path = os.path.realpath(path)
-        open(path, "r+b").close()  # A file that may not be written may not be replaced either.
-        os.unlink(path)
-    with open(path, "wb") as file:
-        yield file
+        os.unlink(os.path.realpath(path))
+    return open(path, "wb", buffering=0)
 
 
 def write_to(file: BinaryIO) -> Write:
     def write(data: memoryview, count: int) -> None:
         try:
-            file.write(data)
-            file.flush()
+            while data:
+                data = data[file.write(data) :]
         except OSError as error:
             raise OSError(error.errno, error.strerror, file.name) from None
 
@@ -198,12 +201,11 @@ def write_trace(
     whole: bool,
 ) -> None:
     """A file at `path` is replaced only once the new one is complete."""
+    check_writable(path)
     target = os.path.realpath(path)
-    if not os.path.isdir(os.path.dirname(target)):
-        raise FileNotFoundError(errno.ENOENT, "its folder does not exist", os.fspath(path))
     with tempfile.TemporaryDirectory(dir=os.path.dirname(target), prefix=".opscope-") as folder:
         draft = os.path.join(folder, "trace")
-        with open(draft, "wb") as file, TraceWriter(write_to(file), values=False) as writer:
+        with new_file(draft) as file, TraceWriter(write_to(file), values=False) as writer:
             writer.whole = whole
             writer.describe(header)
             for note in notes:

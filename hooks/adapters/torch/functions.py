@@ -84,7 +84,6 @@ _UNDECLARED: dict[str, tuple[tuple[str, ...], int, int, tuple[int, str] | None]]
 _NAMESPACES = ("nn.functional", "linalg", "special", "fft", "nn.init", "", "sparse", "nested", "_C._nn")
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _OWN_LIBRARIES = ("aten", "prims", "quantized")
-_COLLECTIVE_LIBRARIES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 _PASSIVE_LIBRARIES = ("profiler", "prim")
 
 
@@ -102,8 +101,10 @@ def classify(function: Any) -> Role | Ops:
     home = getattr(function, "__module__", None) or "torch"
     if own_name in _PASSIVE or own_name.startswith("sym_"):
         return Role.PASSIVE
-    if home.startswith("torch.distributed"):  # Collectives are recorded where they reach the dispatcher.
-        return Role.COMPOSITE
+    if home == "torch.distributed.distributed_c10d":
+        # The others are recorded in the dispatcher, which does not know that this one will be waited for.
+        receive = Op(own_name, "torch.distributed.recv", "torch", "collective", _picking(((0, "tensor"),)))
+        return _ops(receive) if own_name == "recv" else Role.PASSIVE
     if home.partition(".")[0] != "torch":
         return _ops(Op(own_name, f"{home}.{own_name}", "torch", "custom"))
     if own_name in _COMPOSITE and hasattr(function, "__code__"):
@@ -118,11 +119,9 @@ def classify(function: Any) -> Role | Ops:
 def _classify_registered(function: Any) -> Role | Ops:
     packet = getattr(function, "overloadpacket", function)
     library, _, name = packet._qualified_op_name.partition("::")
-    if library in _PASSIVE_LIBRARIES or library == "c10d":
+    if library in _PASSIVE_LIBRARIES or "c10d" in library:
         return Role.PASSIVE
     kind = "builtin" if library in _OWN_LIBRARIES else "custom"
-    if library in _COLLECTIVE_LIBRARIES:
-        kind = "collective"
     overloads = (
         [function] if packet is not function else [getattr(packet, each) for each in packet.overloads()]
     )

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import _StopRecomputationError
 
 from opscope.hooks.adapters.interceptor import Interceptor
-from opscope.hooks.adapters.torch import accelerator, compiled, graph, mode
+from opscope.hooks.adapters.torch import accelerator, collectives, compiled, graph, mode
 from opscope.hooks.adapters.torch.precision import settings_in_force
 from opscope.hooks.arguments import Constant
 from opscope.hooks.backward import Backward
@@ -90,7 +90,7 @@ class TorchInterceptor(Interceptor):
             elif recorder.on_own_thread and not _is_called_by_itself(sys._getframe(1)):
                 recorder.step()
 
-        with register_optimizer_step_post_hook(end_step), compiled.step_aside():
+        with register_optimizer_step_post_hook(end_step), compiled.step_aside(), collectives.watch(recorder):
             try:
                 yield
             finally:

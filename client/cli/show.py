@@ -1,0 +1,58 @@
+"""`opscope show`: prints a trace file as a table."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from opscope.client.cli.console import console
+from opscope.client.cli.exits import CLEAN, UsageError
+from opscope.hooks import trace_table
+from opscope.hooks.record import Record
+from opscope.hooks.trace import Trace
+
+_SAMPLE = 5000  # Columns fit this many rows, so that a vast trace starts to print at once.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a trace file")
+    parser.add_argument(
+        "pattern",
+        metavar="PATTERN",
+        nargs="?",
+        help="only records whose name, op or module matches, such as 'linear.0.*', gelu or blocks.1",
+    )
+    parser.add_argument("-v", "--verbose", action="store_true", help="show inputs and other arguments too")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    trace = Trace.load(os.path.expanduser(arguments.file))
+    rows = (
+        row
+        for record in _matching(trace, arguments.pattern)
+        for row in trace_table.rows(record, everything=arguments.verbose)
+    )
+    sample = list(itertools.islice(rows, _SAMPLE))
+    if not sample and arguments.pattern is not None:
+        raise UsageError(f"no record of {arguments.file} has a name, op or module like {arguments.pattern!r}")
+    out = console()
+    widths = trace_table.widths(sample, keep_all=len(sample) == _SAMPLE)
+    out.print(trace_table.title(trace), soft_wrap=True)
+    if sample:
+        out.print(trace_table.line(trace_table.HEADINGS, widths), style="bold", soft_wrap=True)
+    for row in itertools.chain(sample, rows):
+        print(trace_table.line(row, widths))
+    for line in trace_table.note_lines(trace):
+        out.print(line, style="yellow", soft_wrap=True)
+    return CLEAN
+
+
+def _matching(trace: Trace, pattern: str | None) -> Iterator[Record]:
+    """A pattern matches whole dotted parts from the start, so `linear.1` is not `linear.10`."""
+    for record in trace:
+        texts = (record.name, record.module)
+        if pattern is None or any(fnmatchcase(f"{text}.", f"{pattern}.*") for text in texts):
+            yield record
