@@ -56,12 +56,12 @@ class Caller(Part, ABC):
             return []
         return [tuple(_parameter(parameter) for parameter in parameters if parameter.kind in _PASSED)]
 
-    def constant(self, text: str, parameter: str) -> Constant | None:
-        """The constant other than a dtype that a table spells as `text`, such as a memory format."""
-        return None
+    def meaning(self, text: str, parameter: Parameter) -> Any:
+        """What a table means by a word other than a dtype, such as the `Constant` of a memory format."""
+        return text
 
     def resolve(self, constant: Constant) -> Any:
-        """The framework's object for what `constant` gave."""
+        """The framework's object for a constant that `meaning` gave."""
         raise LookupError(constant)
 
     def seed(self, seed: int) -> None:

@@ -124,7 +124,8 @@ def _convert(caller: Caller, parameter: Parameter, value: Any) -> Any:
     wants_dtype = parameter.takes == "dtype" or parameter.name.endswith("dtype") or "." in value
     if wants_dtype and (name := dtype_named(value)):
         return Constant("dtype", name)
-    if parameter.takes == "number":
-        with contextlib.suppress(ValueError, ZeroDivisionError):
-            return float(Fraction(value)) if "/" in value else float(value)
-    return caller.constant(value, parameter.name) or value
+    if parameter.takes in ("number", "tensor"):
+        for read in (int, float, lambda ratio: float(Fraction(ratio))):
+            with contextlib.suppress(ValueError, ZeroDivisionError):
+                return read(value)
+    return caller.meaning(value, parameter)

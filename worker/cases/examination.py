@@ -43,7 +43,7 @@ class Examination:
         """The fields of a result. A failure has a `finding` in place of its message."""
         try:
             call = self._check(self._kernel.forward, self._without_dropout(self._kernel.op_call()))
-            if self._options.backward:
+            if self._options.backward and (self._scores or not self._yardstick):
                 self._check_backward(call)
         except _Failed as failed:
             return {"status": "fail", "finding": failed.finding, "score": failed.finding.excess}

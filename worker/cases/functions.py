@@ -51,6 +51,10 @@ def op_name(name: str) -> str:
     return parts[3] if parts[1] == "ops" and len(parts) > 4 else parts[-1]
 
 
+def is_in_place(name: str) -> bool:
+    return op_name(name).endswith("_") and not name.endswith("__")
+
+
 def tensors_in(result: Any, framework: str) -> list[Any]:
     """What a call returned, as tensors. A plain number, as `equal` gives, is one with no axes."""
     tensors = adapter(framework, Tensors)

@@ -15,9 +15,9 @@ from opscope.hooks.adapters.tensors import Tensors
 from opscope.hooks.arguments import Constant, Slot, fill, leaves
 from opscope.hooks.dtypes import name_of
 from opscope.hooks.op_call import Array, OpCall, Results
-from opscope.worker.cases.binding import Binding, Operand, bind, bind_blindly
+from opscope.worker.cases.binding import Operand, bind, bind_blindly
 from opscope.worker.cases.case import Case, TensorSpec, contiguous_strides
-from opscope.worker.cases.functions import find_function, framework_of, op_name, tensors_in
+from opscope.worker.cases.functions import find_function, framework_of, is_in_place, op_name, tensors_in
 from opscope.worker.cases.values import is_inexact, make_storage, seed_of, view_of
 from opscope.worker.job import Call
 
@@ -33,27 +33,31 @@ class Kernel:
         self._tensors = adapter(self.framework, Tensors)
         self._specs: list[TensorSpec] = []
         self._operands = [self._operand(entry) for entry in case.inputs]
-        in_place = op_name(case.function).endswith("_") and not case.function.endswith("__")
-        self._outs = [index for index in case.outs if self._operands[index] and not in_place]
-        self.written = self._slots(self._outs or [0] * (in_place and bool(case.inputs)))
+        in_place = is_in_place(case.function)
+        self.outs = [index for index in case.outs if self._operands[index] and not in_place]
+        self.written = self._slots(self.outs or [0] * (in_place and bool(case.inputs)))
         """The positions of the inputs that the table says are results."""
         self._seed = seed_of(case.name)
         self._storages = [make_storage(spec, self._rng(0, n)) for n, spec in enumerate(self._specs)]
         self.returns_numbers = False
         """Whether a run has returned a plain number, such as `equal` does."""
-        self._binding = self._bind(self._operands, self._outs)
+        signatures = self._caller.signatures(case.function, self.function)
+        binding = bind(self._caller, signatures, self._operands, self.outs, case.attributes)
+        self._binding = binding or bind_blindly(self._caller, self._operands, self.outs, case.attributes)
         self.template = self._binding.template
-        self.template_without_outs = (
-            self._bind(self._without_outs(), []).template if self._outs else self.template
-        )
+        self.template_without_outs = self.template
+        """The same call, returning its results. None for a function that must be given its outputs."""
+        if self.outs:
+            blind = bind_blindly(self._caller, self._without_outs(), [], case.attributes).template
+            fitted = self.template_for(case.function, self.function, self.framework)
+            self.template_without_outs = fitted if binding else blind
 
     def template_for(self, name: str, function: Callable[..., Any], framework: str) -> Any:
-        """The arguments for a reference. If they do not fit its signature, it gets them as the kernel does."""
+        """The inputs and attributes as a function takes them. None if they do not fit its signature."""
         caller = adapter(framework, Caller)
-        binding = bind(
-            caller, caller.signatures(name, function), self._without_outs(), [], self._case.attributes
-        )
-        return binding.template if binding else self.template_without_outs
+        signatures = caller.signatures(name, function)
+        binding = bind(caller, signatures, self._without_outs(), [], self._case.attributes)
+        return binding and binding.template
 
     def op_call(self) -> OpCall:
         name = self._case.function
@@ -101,7 +105,9 @@ class Kernel:
 
     def backward(self, call: OpCall) -> tuple[OpCall, Results]:
         """As `forward`, for the gradients of a call that has been through it. Raises `NoBackward`."""
-        if self._outs:  # Autograd refuses `out=`.
+        if self.outs:
+            if not self.template_without_outs:
+                raise NoBackward("it must be given its outputs")
             call = replace(call, template=self.template_without_outs, changes=())
         used = {leaf.index for leaf in leaves(call.template) if isinstance(leaf, Slot)}
         used -= set(self._binding.constants)
@@ -126,12 +132,6 @@ class Kernel:
         arrays = [None if gradient is None else self._tensors.to_numpy(gradient) for gradient in gradients]
         return replace(call, requires_grad=wanted, grad_outputs=grad_outputs), Results(arrays)
 
-    def _bind(self, operands: list[Operand], outs: list[int]) -> Binding:
-        caller, attributes = self._caller, self._case.attributes
-        signatures = caller.signatures(self._case.function, self.function)
-        binding = bind(caller, signatures, operands, outs, attributes)
-        return binding or bind_blindly(caller, operands, outs, attributes)
-
     def _operand(self, entry: Any) -> Any:
         if isinstance(entry, list):
             return [self._operand(member) for member in entry]
@@ -144,7 +144,7 @@ class Kernel:
         return [slot.index for slot in leaves([self._operands[index] for index in indexes]) if slot]
 
     def _without_outs(self) -> list[Operand]:
-        return [operand for index, operand in enumerate(self._operands) if index not in self._outs]
+        return [operand for index, operand in enumerate(self._operands) if index not in self.outs]
 
     def _rng(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, *purpose])

@@ -15,7 +15,7 @@ from opscope.hooks.judge.tolerance import Tolerance
 from opscope.hooks.op_call import OpCall, Results
 from opscope.worker.audit.reference import REFERENCE
 from opscope.worker.cases.case import BadCase, Case
-from opscope.worker.cases.functions import find_function, framework_of, op_name, tensors_in
+from opscope.worker.cases.functions import find_function, framework_of, is_in_place, op_name, tensors_in
 from opscope.worker.cases.kernel import Kernel, same_bits
 
 # What ops-test-kit takes for the half of a tolerance that a row leaves out.
@@ -32,21 +32,33 @@ class Yardstick:
 
     def judge(self, call: OpCall, got: Results) -> Judgement:
         """Raises `BadCase` if the table's own reference fails, and `NoBackward` if it has no gradients."""
-        replayed = call
-        if self._case.reference:
-            if call.backward and self._framework != call.framework:
-                raise NoBackward(f"{self._name} is of another framework")
-            template = self._kernel.template_for(self._name, self._function, self._framework)
-            replayed = replace(call, framework=self._framework, op=op_name(self._name), template=template)
+        replayed = self._replay_of(call)
         if not call.backward:
-            got = self._results_to_compare(got)
-        count = len(replayed.output_dtypes if call.backward else got.outputs)
-        tolerances = self._tolerances(call, got)
+            got = self._results_to_compare(got, same_call=replayed is call)
+        count = len(call.output_dtypes if call.backward else got.outputs)
+        tolerances = self._tolerances(got, count, call.backward)
         judgement = REFERENCE.judge(replayed, got, self._callable(count), tolerances, self._evidence)
         if judgement.reason == REFERENCE_FAILED and (self._case.reference or self._is_builtin):
             problem = f"the reference {self._name} failed: {judgement.detail}. Name another, or `disable`"
             raise BadCase("golden_api", problem)
         return judgement.with_evidence(lambda evidence: replace(evidence, call=call))
+
+    def _replay_of(self, call: OpCall) -> OpCall:
+        """The call that the reference makes. It returns its results wherever it can."""
+        kernel = self._kernel
+        if not self._case.reference:
+            without_outs = kernel.template_without_outs
+            return replace(call, template=without_outs) if kernel.outs and without_outs else call
+        if call.backward and self._framework != call.framework:
+            raise NoBackward(f"{self._name} is of another framework")
+        template = kernel.template_for(self._name, self._function, self._framework)
+        return replace(
+            call,
+            framework=self._framework,
+            op=op_name(self._name),
+            template=template or kernel.template_without_outs or kernel.template,
+            changes=(0,) * is_in_place(self._name),
+        )
 
     @property
     def _is_builtin(self) -> bool:
@@ -59,22 +71,21 @@ class Yardstick:
         by_name = self._name.partition(".")[0] in FRAMEWORKS
         return _Plain(self._name if by_name else self._function, self._framework, count)
 
-    def _results_to_compare(self, got: Results) -> Results:
+    def _results_to_compare(self, got: Results, *, same_call: bool) -> Results:
         written = {position: got.changed[position] for position in self._kernel.written}
-        if self._case.reference:  # It may not write where the kernel does.
+        if not same_call:
             return Results([*written.values()] or got.outputs)
         # A result that is both written and returned is judged once, under its output's tolerance.
         twice = [n for n, array in written.items() if any(same_bits(array, other) for other in got.outputs)]
         return Results(got.outputs, {n: array for n, array in got.changed.items() if n not in twice})
 
-    def _tolerances(self, call: OpCall, got: Results) -> list[Tolerance | None]:
-        """Gradients take the tolerance of the first output."""
-        count = len(call.output_dtypes if call.backward else got.outputs)
+    def _tolerances(self, got: Results, count: int, backward: bool) -> list[Tolerance | None]:
+        """For a call with `count` outputs. Gradients take the tolerance of the first."""
         pairs = _per_output(self._case.tolerances, count, "precision_tolerances")
         atols = _per_output(self._case.atols, count, "absolute_precision")
         stated: list[Tolerance | None] = []
         for position, result in enumerate(got.outputs):
-            pair, atol = (pairs[0], atols[0]) if call.backward else (pairs[position], atols[position])
+            pair, atol = (pairs[0], atols[0]) if backward else (pairs[position], atols[position])
             if result is None or (pair is None and atol is None):
                 stated.append(None)
                 continue

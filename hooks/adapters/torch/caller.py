@@ -22,8 +22,10 @@ _TAKES: dict[str, Takes] = {
     "ScalarType": "dtype",
     "number": "number",
     "float": "number",
+    "int": "number",
 }
 _ALIASES = {"self": ("input",), "size": ("shape", "sizes"), "repeats": ("sizes",), "dims": ("dim",)}
+_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 _OUT = Parameter("out", "other", required=False, passed="by name")
 _NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula was registered")
 
@@ -64,12 +66,14 @@ class TorchCaller(Caller):
             for signature in found
         ]
 
-    def constant(self, text: str, parameter: str) -> Constant | None:
-        if text.startswith("torch.") or parameter in ("memory_format", "layout"):
+    def meaning(self, text: str, parameter: Parameter) -> Any:
+        if parameter.name == "reduction" and parameter.takes == "number":
+            return _REDUCTIONS.get(text, text)
+        if text.startswith("torch.") or parameter.name in ("memory_format", "layout"):
             name = text.removeprefix("torch.")
             if isinstance(found := vars(torch).get(name), torch.memory_format | torch.layout):
                 return Constant(type(found).__name__, name)
-        return None
+        return text
 
     def resolve(self, constant: Constant) -> Any:
         return vars(torch)[constant.name]
@@ -81,7 +85,8 @@ class TorchCaller(Caller):
             torch.get_device_module().manual_seed(seed)
 
     def view(self, storage: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
-        return storage.as_strided(shape, strides, offset)
+        # Memory that is NumPy's cannot grow, as an `out=` tensor may have to.
+        return (storage.clone() if storage.is_cpu else storage).as_strided(shape, strides, offset)
 
     def gradients(
         self,
