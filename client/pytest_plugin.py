@@ -8,8 +8,9 @@ pytest loads it in every run, so it imports the rest of opscope only when a fixt
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -26,19 +27,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture(scope="session")
-def opscope(pytestconfig: pytest.Config) -> Iterator[Client]:
-    """A client of the pool at --opscope-address, or else of an embedded cluster."""
-    from opscope.client import Client, LocalCluster
+def opscope(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Client]:
+    """A client of the pool at --opscope-address or OPSCOPE_ADDRESS, or else of an embedded cluster."""
+    from opscope.client import Client, OpscopeError
 
     address, init = pytestconfig.getoption("opscope_address"), pytestconfig.getoption("opscope_init")
     if address and init:
         pytest.fail("--opscope-init is for an embedded cluster: leave it or --opscope-address out", False)
-    with ExitStack() as stack:
-        if init:
-            path = pytestconfig.invocation_params.dir / init
-            address = stack.enter_context(LocalCluster("auto", init=path)).address
-        client = stack.enter_context(Client(address))
-        yield client.options(device=pytestconfig.getoption("opscope_device"))
+    if not init:
+        address = address or os.environ.get("OPSCOPE_ADDRESS")
+    try:
+        client = Client(address or _embedded(pytestconfig, tmp_path_factory.getbasetemp(), init))
+    except (OpscopeError, OSError, ValueError) as error:
+        raise pytest.fail.Exception(f"opscope: {error}", pytrace=False) from None
+    yield client.options(device=pytestconfig.getoption("opscope_device"))
+    client.shutdown(cancel_futures=True)
 
 
 @pytest.fixture
@@ -53,3 +56,32 @@ def assert_audits_clean(opscope: Client) -> Callable[..., Report]:
         return report
 
     return check
+
+
+def _embedded(config: pytest.Config, temporary: Path, init: str | None) -> str:
+    """The address of the run's one cluster, so that each device has one worker under xdist too.
+
+    The first process to ask starts it, and stops it once no other holds the lock of its users.
+    """
+    import fcntl
+
+    from opscope.client import LocalCluster
+
+    folder = temporary.parent if hasattr(config, "workerinput") else temporary
+    known = folder / "opscope-address"
+    users = (folder / "opscope-users").open("w")
+    config.add_cleanup(users.close)
+    with (folder / "opscope-start").open("w") as starting:
+        fcntl.flock(starting, fcntl.LOCK_EX)
+        fcntl.flock(users, fcntl.LOCK_SH)
+        if not known.exists():
+            cluster = LocalCluster(init=config.invocation_params.dir / init if init else None)
+            known.write_text(cluster.address)
+
+            def stop() -> None:
+                fcntl.flock(users, fcntl.LOCK_EX)
+                known.unlink()
+                cluster.close()
+
+            config.add_cleanup(stop)
+        return known.read_text()

@@ -8,6 +8,8 @@ import unicodedata
 import warnings
 from typing import Any
 
+from opscope.hooks.printable import printable
+
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf, "nan": math.nan}
 # What a spreadsheet's autocorrection makes of quotes and minus signs.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\n\r", "''\"\"--  ")
@@ -30,7 +32,7 @@ def parse_literal(text: str) -> Any:
 
 def excerpt(value: object) -> str:
     """A cell, or a part of one, short enough for a message."""
-    text = " ".join(str(value).split())
+    text = printable(" ".join(str(value).split()))
     return f"`{text}`" if len(text) <= 60 else f"`{text[:57]}...`"
 
 

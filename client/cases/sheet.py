@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import csv
 import io
-import logging
 import re
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-
-_log = logging.getLogger(__name__)
 
 _KEY_COLUMN = "api_name"
 _SEPARATORS = ",;\t|"
@@ -27,7 +24,7 @@ class Line(NamedTuple):
     cells: list[str]
 
 
-def read_sheet(path: Path, sheet: str | None = None) -> tuple[list[str], list[Line]]:
+def read_sheet(path: Path, sheet: str | None, warn: Callable[[str], None]) -> tuple[list[str], list[Line]]:
     """The header and the rows under it, without titles, blank rows, comments and repeats of the header."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
@@ -36,7 +33,7 @@ def read_sheet(path: Path, sheet: str | None = None) -> tuple[list[str], list[Li
         raise ValueError("it is an old .xls or an encrypted workbook. Save it as .xlsx or CSV")
     if sheet is not None and not data.startswith(_ZIP):
         raise ValueError("--sheet is for an .xlsx workbook, and this file is not one")
-    lines = _workbook_lines(data, sheet) if data.startswith(_ZIP) else _text_lines(data)
+    lines = _workbook_lines(data, sheet, warn) if data.startswith(_ZIP) else _text_lines(data)
     header: list[str] = []
     rows = []
     for number, raw in lines:
@@ -107,7 +104,7 @@ def _csv_lines(lines: list[str], start: int, separator: str) -> Iterator[Line]:
         raise ValueError(f"row {first + 1} has an unclosed quote or an overlong cell ({error})") from None
 
 
-def _workbook_lines(data: bytes, wanted: str | None) -> list[Line]:
+def _workbook_lines(data: bytes, wanted: str | None, warn: Callable[[str], None]) -> list[Line]:
     values, formulas = _open_workbook(data, data_only=True), _open_workbook(data, data_only=False)
     if wanted is not None and wanted not in values.sheetnames:
         raise ValueError(f"it has no sheet {wanted!r}, only {', '.join(map(repr, values.sheetnames))}")
@@ -122,7 +119,7 @@ def _workbook_lines(data: bytes, wanted: str | None) -> list[Line]:
     sheet, *others = sheets
     if others:
         titles = ", ".join(repr(other.title) for other in others)
-        _log.warning("reading the sheet %r. There are cases in %s too: see --sheet", sheet.title, titles)
+        warn(f"only the sheet {sheet.title!r} is read. For {titles}, give --sheet")
     lines = [Line(number, list(map(_text, row))) for number, row in enumerate(sheet.values, 1)]
     for row in formulas[sheet.title].iter_rows():
         for cell in row:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import difflib
 import itertools
-import logging
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +14,10 @@ from opscope.client.cases.literals import excerpt
 from opscope.client.cases.sheet import Line, column_name, read_sheet
 from opscope.worker.cases.case import BadCase, Case
 
-_log = logging.getLogger(__name__)
-
-_SHORTHANDS = {"name": columns.NAME, "attrs": "attributes", "kwargs": "attributes"}
+_SHORTHANDS = dict.fromkeys(["attrs", "kwargs"], "attributes") | {
+    "rtol": columns.TOLERANCES,
+    "atol": columns.ATOLS,
+}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,10 +34,10 @@ class Row:
     problem: str = ""
 
 
-def read_table(path: Path, sheet: str | None = None) -> list[Row]:
+def read_table(path: Path, sheet: str | None, warn: Callable[[str], None]) -> list[Row]:
     try:
-        header, lines = read_sheet(path, sheet)
-        _check_header(header)
+        header, lines = read_sheet(path, sheet, warn)
+        _check_header(header, warn)
         if not lines:
             raise ValueError("it has a header and no cases")
     except ValueError as error:
@@ -45,24 +46,23 @@ def read_table(path: Path, sheet: str | None = None) -> list[Row]:
     return [reader.row(line) for line in lines]
 
 
-def _check_header(header: list[str]) -> None:
+def _check_header(header: list[str], warn: Callable[[str], None]) -> None:
     names = [column_name(heading) for heading in header]
-    absent = [column for column in columns.KNOWN if column not in names or column == "attributes"]
-    absent = [column for column in absent if not column[-1].isdigit()]
     for heading, name in zip(header, names, strict=True):
         if name in columns.KNOWN:
             if names.count(name) > 1:
                 raise ValueError(f"the column {name} appears twice. Remove one")
-        elif meant := _near_miss(name, absent):
-            _log.warning("the column %s is only carried to the results. Is it %s?", excerpt(heading), meant)
+        elif meant := _near_miss(name):
+            warn(f"the column {excerpt(heading)} is only carried to the results. Did you mean {meant}?")
     if missing := [column for column in columns.REQUIRED if column not in names]:
         raise ValueError(f"the header lacks the column {' and '.join(missing)}")
 
 
-def _near_miss(name: str, candidates: list[str]) -> str | None:
-    parts = [column for column in candidates if len(name) > 4 and name in column]
-    close = difflib.get_close_matches(name, candidates, cutoff=0.8) + parts
-    return close[0] if close else _SHORTHANDS.get(name) if _SHORTHANDS.get(name) in candidates else None
+def _near_miss(name: str) -> str | None:
+    """The known column that `name` is a misspelling or a shorthand of."""
+    close = difflib.get_close_matches(name, columns.KNOWN, cutoff=0.8)
+    close += [column for column in columns.KNOWN if len(name) > 3 and name in column]
+    return close[0] if close else _SHORTHANDS.get(name)
 
 
 class _Reader:

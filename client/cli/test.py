@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from opscope.broker.address import home
@@ -58,7 +59,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.repeat < 1:
         raise UsageError(f"--repeat {arguments.repeat} would run nothing; give 1 or more")
     options = Options(arguments.backward, arguments.time, arguments.repeat, arguments.repro is not None)
-    rows = [row for table in dict.fromkeys(arguments.tables) for row in read_table(table, arguments.sheet)]
+    rows = [
+        row
+        for table in dict.fromkeys(arguments.tables)
+        for row in read_table(table, arguments.sheet, partial(_warn, table))
+    ]
     wanted = [row for row in rows if arguments.k is None or chosen(row.name, arguments.k)]
     if not wanted:
         raise UsageError(
@@ -110,6 +115,10 @@ def _run_rows(
     for file in files:
         file.finish([results[row] for row in rows if row in results])
     return blame
+
+
+def _warn(table: Path, message: str) -> None:
+    print(f"opscope: warning: {table}: {message}", file=sys.stderr)
 
 
 def _private_journal(tables: Sequence[Path]) -> Path:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any
 
 from opscope.hooks.adapters import adapter, provides
@@ -13,6 +12,7 @@ from opscope.hooks.adapters.replayer import Replayer
 from opscope.hooks.dtypes import name_of
 from opscope.hooks.finding import Finding
 from opscope.hooks.judge.judgement import Fault
+from opscope.hooks.judge.op_table import UNINITIALISED, traits_of
 from opscope.hooks.op_call import OpCall, Results
 from opscope.hooks.record import BACKWARD, FORWARD
 from opscope.worker.cases.case import NO_REFERENCE, Case, Options
@@ -65,13 +65,13 @@ class Examination:
 
     def _check(self, run: Run, planned: OpCall) -> OpCall:
         call, got = run(planned)
-        if self._yardstick:
-            self._judge(self._yardstick, call, got)
+        self._judge(call, got)
+        if traits_of(call.op).skip == UNINITIALISED:
+            return call
         for number in range(2, self._options.repeat + 1):
             _, again = run(planned)
             if not _same_results(got, again):
-                if self._yardstick:  # A wrong value says more than a different one.
-                    self._judge(self._yardstick, call, again, f"in run {number}, ")
+                self._judge(call, again, f"in run {number}, ")  # A wrong value says more than another one.
                 message = f"run {number} gave other bits than run 1, from the same inputs and seed"
                 raise _Failed(_finding(call, got, Fault("wrong", message)))
         return call
@@ -82,8 +82,10 @@ class Examination:
         except NoBackward as reason:
             self._notes.append(f"backward unchecked: {reason}")
 
-    def _judge(self, yardstick: Yardstick, call: OpCall, got: Results, when: str = "") -> None:
-        judgement = yardstick.judge(call, got)
+    def _judge(self, call: OpCall, got: Results, when: str = "") -> None:
+        if not self._yardstick:
+            return
+        judgement = self._yardstick.judge(call, got)
         if judgement.fault:
             raise _Failed(_finding(call, got, judgement.fault, when))
         if judgement.score is not None:
@@ -114,8 +116,6 @@ def _finding(call: OpCall, got: Results, fault: Fault, when: str = "") -> Findin
         tuple((array.shape, name_of(array.dtype)) for array in arrays if array is not None)
         for arrays in (call.inputs, got.outputs)
     )
-    said = {field.name: getattr(fault, field.name) for field in fields(fault)} | {
-        "message": when + fault.message
-    }
-    record = f"{call.op}.0.{_phase(call)}"
-    return Finding(record, call.op, _phase(call), 0, "", "", 0, **said, inputs=inputs, outputs=outputs)
+    place = f"{call.op}.0.{_phase(call)}", call.op, _phase(call), 0, "", "", 0
+    said = fault.kind, when + fault.message, "", inputs, outputs, fault.worst, fault.excess
+    return Finding(*place, *said, evidence=fault.evidence)

@@ -20,6 +20,7 @@ from opscope.worker.cases.kernel import Kernel, same_bits
 
 # What ops-test-kit takes for the half of a tolerance that a row leaves out.
 _USUAL_RTOL, _USUAL_ATOL = 1e-4, 1e-8
+_LARGE_BYTES = 64 << 20
 
 
 class Yardstick:
@@ -38,6 +39,8 @@ class Yardstick:
         count = len(call.output_dtypes if call.backward else got.outputs)
         tolerances = self._tolerances(got, count, call.backward)
         judgement = REFERENCE.judge(replayed, got, self._callable(count), tolerances, self._evidence)
+        if sum(array.nbytes for array in call.inputs) > _LARGE_BYTES:
+            REFERENCE.rest()  # Not after every case, because it may restart the process.
         if judgement.reason == REFERENCE_FAILED and (self._case.reference or self._is_builtin):
             problem = f"the reference {self._name} failed: {judgement.detail}. Name another, or `disable`"
             raise BadCase("golden_api", problem)
