@@ -26,6 +26,7 @@ _FEW_TERMS = 16.0
 _MOST_GROWTH = 512.0
 _SPREADS_POINTWISE = 3.0
 _SPREADS = 5.0
+_NARROW_SUMS = 4.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,8 @@ class Allowance:
     neighbours: float = 0.0
     """Of the size of the element's row: a sum that cancels keeps the error of the sums beside it."""
     spreads: float = 0.0
+    slack: float = 1.0
+    """Of the spread itself."""
     strict: bool = False
     """Whether a NaN or Inf of the replay must be matched."""
     poisoned: bool = False
@@ -54,7 +57,7 @@ class Allowance:
         allowed += floor
         if spread is not None:
             # A few replays may by chance leave one element still. Its row tells what it could have done.
-            allowed += self.spreads * (
+            allowed += self.spreads * self.slack * (
                 np.maximum(spread, _row_size(spread) / 2) if self.neighbours else spread
             )
         return allowed
@@ -91,6 +94,7 @@ def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allow
         absolute=absolute,
         neighbours=growth * accumulator if summed else 0.0,
         spreads=(_SPREADS if summed else _SPREADS_POINTWISE) + growth * accumulator / eps / 2,
+        slack=_NARROW_SUMS if traits.sums_narrowly and call.backward and pair.position and eps > accumulator else 1,
         strict=strict,
     )
 

@@ -36,6 +36,8 @@ class Traits:
     """Its usual formula adds 1 to something, so a tiny result is only as good as 1 is."""
     resamples: bool = False
     """It computes coordinates, whose rounding grows with the size of the image."""
+    sums_narrowly: bool = False
+    """Common 16-bit kernels sum its parameters' gradients in 16 bits. That passes for a few hundred rows."""
 
     # Which of its results are not unique.
     ignored: tuple[int, ...] = ()
@@ -82,7 +84,7 @@ _VIEWS = """
     imag conj resolve_* view_as_* atleast_?d cat concat concatenate stack hstack vstack dstack column_stack
     flip fliplr flipud roll rot90 tril triu diag diagonal diag_embed pixel_shuffle pixel_unshuffle
     channel_shuffle zero zeros zeros_like new_zeros ones ones_like new_ones eye neg negative abs absolute
-    sign floor ceil trunc relu
+    sign floor ceil trunc relu nextafter
 """
 _GATHERS = """
     getitem index_select gather take take_along_* embedding expand expand_as broadcast_* repeat
@@ -128,6 +130,7 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
     (f"{_ARITHMETIC} {_FUNCTIONS} {_ACTIVATIONS}", {"pointwise": True}),
     (f"{_ACTIVATIONS} {_LOSSES}", {"cancels": True, "saturates": True}),
     ("interpolate upsample* grid_sample*", {"resamples": True}),
+    ("layer_norm native_layer_norm", {"sums_narrowly": True}),
     ("native_batch_norm* cudnn_batch_norm", {"ignored": (1, 2, 3)}),
     (f"{_EXTREMES} topk kthvalue *max_pool*", {"ties": True, "selects": True}),
     (_EXTREMES, {"axis": 1}),

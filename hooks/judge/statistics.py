@@ -53,7 +53,7 @@ def pattern_of(pair: Pair, allowance: Allowance, eps: float, moves: Sequence[Arr
     if allowance.neighbours and len(moves) < 8:
         spread = np.maximum(spread, np.median(spread))
     sample = _Sample(got - expected, expected, step, spread, moves)
-    patterns = [_bias(sample, pair.role == "grad_input"), _scatter(sample)]
+    patterns = [_bias(sample, pair.role == "grad_input"), _scatter(sample, allowance.slack)]
     if eps == eps_of(pair.dtype):
         patterns.append(_truncation(sample, eps))
     return max(patterns)
@@ -71,19 +71,17 @@ def _bias(sample: _Sample, backward: bool) -> Pattern:
     shared = np.sqrt(np.mean([(weights @ move / total) ** 2 for move in moves])) if moves else 0.0
     limit = _BIAS_STEPS * systematic + _STANDARD_ERRORS * chance + 2 * shared
     direction = "large" if scale > 0 else "small"
-    return Pattern(float(abs(scale) / limit), f"is {abs(scale):.2%} too {direction} on average")
+    return Pattern(float(abs(scale) / limit), f"is {abs(scale) * 100:.3g}% too {direction} on average")
 
 
-def _scatter(sample: _Sample) -> Pattern:
+def _scatter(sample: _Sample, slack: float) -> Pattern:
     """Whether the errors are larger than rounding's on the whole, as a narrow accumulator makes them."""
     errors, _, step, spread, _ = sample
-    unit = np.maximum(_SCATTER_STEPS * step, _SCATTER_SPREADS * spread)
+    unit = np.maximum(_SCATTER_STEPS * step, _SCATTER_SPREADS * slack * spread)
     # One element's spread is known only roughly, so no element may decide alone.
     size = np.sqrt(np.mean(np.minimum((errors / unit) ** 2, 16)))
     score = size / (1 + _STANDARD_ERRORS / np.sqrt(2 * errors.size))
-    return Pattern(
-        float(score), "has more error throughout than rounding explains, as from a narrow accumulator"
-    )
+    return Pattern(float(score), "has more error throughout than rounding explains")
 
 
 def _truncation(sample: _Sample, eps: float) -> Pattern:

@@ -70,7 +70,7 @@ def _with_shared_gradients(pair: Pair, source: Array, eps: float) -> Pair:
     groups = np.unique(source.ravel()[differs], return_inverse=True)[1]
     surplus = np.bincount(groups, got[differs] - expected[differs])
     sizes = np.sqrt(np.bincount(groups, got[differs] ** 2 + expected[differs] ** 2))
-    excused = differs[(np.abs(surplus) <= 2 * eps * sizes)[groups]]
+    excused = differs[((np.abs(surplus) <= 2 * eps * sizes) & (np.bincount(groups) > 1))[groups]]
     settled = expected.copy()
     settled[excused] = got[excused]
     return replace(pair, expected=settled.reshape(pair.got.shape))

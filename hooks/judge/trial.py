@@ -109,8 +109,9 @@ class RoundedTrial(_AllowanceTrial):
     def fault(self, call: OpCall) -> Fault:
         if self._errors.outside:
             fault = super().fault(call)
-            hint = f", and {self._pattern.message}" * (self._pattern.score > 1 and fault.kind == "wrong")
-            return replace(fault, message=fault.message + hint)
+            pattern = self._find_pattern()
+            telling = pattern.score > 1 and fault.kind == "wrong"
+            return replace(fault, message=f"{fault.message}, and {pattern.message}") if telling else fault
         # No element is out by itself, so the evidence is set against what correct rounding gives.
         pair, limits = self.pair, limits_of(self.pair.dtype)
         assert limits
@@ -124,11 +125,11 @@ class RoundedTrial(_AllowanceTrial):
 
     def _measure(self) -> None:
         self._errors = errors_of(self.pair, self._allowance, self._spread)
-        self._pattern = Pattern(0.0, "")
-        if self._by_pattern:
-            moves = self._moves.samples if self._moves else ()
-            self._pattern = pattern_of(self.pair, self._allowance, self._eps, moves)
+        self._pattern = self._find_pattern() if self._by_pattern else Pattern(0.0, "")
         self.score, self.nonfinite = max(self._errors.highest, self._pattern.score), self._errors.nonfinite
+
+    def _find_pattern(self) -> Pattern:
+        return pattern_of(self.pair, self._allowance, self._eps, self._moves.samples if self._moves else ())
 
 
 def _is_poisoned(call: OpCall, traits: Traits) -> bool:

@@ -169,7 +169,7 @@ def gradient_underflows():
 
 def likelihood_underflows():
     likelihood = torch.rand(4, 400).prod(-1)  # lossy forward
-    return likelihood.log()
+    return likelihood / (likelihood.sum() + 1e-30)
 
 
 def update_is_absorbed():
@@ -188,8 +188,8 @@ def ids_wrap():
 
 
 def pool_sums_narrowly():
-    clip = torch.rand(1, 2, 8, 16, 16).bfloat16()
-    return F.adaptive_avg_pool3d(clip, 1)  # wrong forward
+    clip = torch.rand(1, 2, 16, 32, 32).bfloat16()
+    return F.adaptive_avg_pool3d(clip, 2)  # wrong forward
 
 
 def embedding_gradient_sums_narrowly():
