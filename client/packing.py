@@ -5,30 +5,30 @@ from __future__ import annotations
 import errno
 import functools
 import io
-import linecache
 import os
 import pickle
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
+from opscope.client.contexts import Contexts, Need
 from opscope.client.request import Request, Script
-from opscope.client.sources import Sources, imports_in_code, is_own, module_of_file
+from opscope.client.sources import imports_in_code, is_own, module_of_file
 from opscope.hooks.adapters import FRAMEWORKS
-from opscope.hooks.adapters.tensors import tensors_of
+from opscope.hooks.adapters.tensors import tensors_of, tensors_owning
 from opscope.hooks.arrays import flatten, raw_bytes
-from opscope.hooks.codec import INLINE_BYTES
+from opscope.hooks.codec import INLINE_BYTES, PLAIN, encode
 from opscope.hooks.dtypes import name_of
-from opscope.worker import shipped, user_modules
+from opscope.worker import shipped
 from opscope.worker.libraries import is_library
 from opscope.worker.script import SCRIPT, Main
 
-T = TypeVar("T")
-_MOST_REMEMBERED = 256
+_MOST_FIXED = 256
 
 
 class Stored:
@@ -53,112 +53,90 @@ class Packed(NamedTuple):
     """What to call the target in logs and in `status`."""
 
 
-class _Need(NamedTuple):
-    """Code that a pickle relies on. Its fields have a meaning for some kinds only."""
+class _Fixed(NamedTuple):
+    """A target whose pickle cannot change. It goes in the context, so each side handles it only once."""
 
-    kind: str
-    """`module` (imported here), `name` (dotted), `file`, `script`, `import` (in a function) or `listing`."""
-    name: str
-    path: str = ""
-
-
-class _Pickled(NamedTuple):
-    """A function that has been pickled before."""
-
-    data: bytes
-    needs: dict[_Need, None]
+    pickle: bytes
+    needs: tuple[Need, ...]
+    label: str
 
 
 class Packer:
     """Packs one client's requests, from any thread."""
 
     def __init__(self) -> None:
-        self._client = os.urandom(8).hex()
-        self._contexts: dict[tuple[str | _Need, ...], tuple[Sources, bytes]] = {}
-        self._functions: dict[tuple[Any, ...], _Pickled] = {}
+        self._contexts = Contexts()
+        self._fixed: dict[Hashable, _Fixed] = {}
 
     def pack(self, request: Request) -> Packed:
-        target: Any = request.target
-        label = _label(target) if target is not None else request.kind
-        if isinstance(target, str):
-            target = Named(target)
-        elif type(target) is FunctionType:
-            target = self._pickled_before(target) or target
-        elif isinstance(target, Script):
-            if request.args or request.kwargs:
-                raise TypeError("a script takes no Python arguments; give it words: Script(path, argv)")
-        elif target is not None and not callable(target) and not isinstance(target, Stored):
-            raise TypeError(f"cannot run a {type(target).__name__}; give a callable, its name or a Script")
-        call = target, tuple(request.args), dict(request.kwargs)
-        return self._pack(label, (request.kind, dict(request.settings)), call)
+        target, args, kwargs, folder = request.target, request.args, request.kwargs, os.getcwd()
+        if (key := _fixed_key(target, folder)) is None:
+            _check(request)
+            fixed = _Fixed(b"", (), request.kind if target is None else _label(target))
+        else:
+            fixed, target = self._fixed.get(key) or self._fix(key, target), None
+            if request.kind == "run" and _are_plain((*args, *kwargs.values()) if kwargs else args):
+                header, buffers = encode((*args, kwargs or None), "arguments")
+                context = self._contexts.get(folder, fixed.pickle, fixed.needs)
+                return Packed(context + shipped.ENCODED + header, buffers, [], fixed.label)
+        call = target, tuple(args), dict(kwargs)
+        return self._pickle(fixed, folder, (request.kind, dict(request.settings)), call)
 
     def pack_value(self, value: object) -> Packed:
-        return self._pack(type(value).__name__, value)
+        return self._pickle(_Fixed(b"", (), type(value).__name__), os.getcwd(), value)
 
-    def _pickled_before(self, function: FunctionType) -> _Pickled | None:
-        """Pickling code is most of a small request's cost. It is done once if nothing in it can change."""
-        if function.__closure__ or function.__defaults__ or function.__kwdefaults__ or function.__dict__:
-            return None
-        code, scope = function.__code__, function.__globals__
-        used = [scope[name] for name in _names_in(code) if name in scope]
-        if not all(isinstance(value, ModuleType) for value in used):
-            return None
-        key = (code, code.co_filename, function.__module__, *used)
-        pickled = self._functions.get(key)
-        if pickled is None:
-            pickler = _Pickler(_label(function), function)
-            pickled = _remember(self._functions, key, _Pickled(pickler.stream.getvalue(), pickler.needs))
-        return pickled
+    def _fix(self, key: Hashable, target: Any) -> _Fixed:
+        if len(self._fixed) >= _MOST_FIXED:
+            self._fixed.clear()
+        label = _label(target)
+        pickler = _Pickler(label, Named(target) if isinstance(target, str) else target)
+        fixed = self._fixed[key] = _Fixed(pickler.stream.getvalue(), tuple(pickler.needs), label)
+        return fixed
 
-    def _pack(self, label: str, *values: object) -> Packed:
-        pickler = _Pickler(label, *values)
-        header = self._context(os.getcwd(), *pickler.needs) + pickler.stream.getvalue()
-        return Packed(header, [buffer.raw() for buffer in pickler.buffers], pickler.stored, label)
-
-    def _context(self, folder: str, *needs: _Need) -> bytes:
-        known = self._contexts.get((folder, *needs))
-        if known is None or not known[0].unchanged():
-            known = _remember(self._contexts, (folder, *needs), self._gather(folder, needs))
-        return known[1]
-
-    def _gather(self, folder: str, needs: tuple[_Need, ...]) -> tuple[Sources, bytes]:
-        first_root, other_roots = _roots(folder, needs)
-        sources = Sources(first_root, other_roots)
-        listings = {}
-        for kind, name, path in needs:
-            if kind in ("module", "file", "script"):
-                sources.add_file(name, path)
-            elif kind == "listing":
-                listings[path] = "".join(linecache.getlines(path))
-            else:
-                sources.add_imports([name], package=path)
-        context = shipped.Context(
-            self._client, shipped.PYTHON, folder, first_root, other_roots, sources.modules, listings
-        )
-        return sources, context.to_bytes()
+    def _pickle(self, fixed: _Fixed, folder: str, *values: object) -> Packed:
+        pickler = _Pickler(fixed.label, *values)
+        context = self._contexts.get(folder, fixed.pickle, (*pickler.needs, *fixed.needs))
+        buffers = [buffer.raw() for buffer in pickler.buffers]
+        return Packed(context + pickler.stream.getvalue(), buffers, pickler.stored, fixed.label)
 
 
-def _remember(cache: dict[Any, T], key: object, value: T) -> T:
-    if len(cache) >= _MOST_REMEMBERED:
-        cache.clear()
-    cache[key] = value
-    return value
+def _fixed_key(target: Any, folder: str) -> Hashable | None:
+    """All that the pickle of a name, an importable function or a self-contained one depends on."""
+    if type(target) is FunctionType:
+        if not (target.__closure__ or target.__defaults__ or target.__kwdefaults__ or target.__dict__):
+            code, scope = target.__code__, target.__globals__
+            used = [scope[name] for name in _names_in(code) if name in scope]
+            if not used or all(isinstance(value, ModuleType) for value in used):
+                return code, code.co_filename, target.__module__, target.__qualname__, *used
+    elif isinstance(target, str):
+        return target, folder
+    elif not isinstance(target, BuiltinFunctionType | np.ufunc):
+        return None
+    module = _module_name(target)
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(target.__name__)
+    by_name = found is target and module != "__main__" and not cloudpickle.list_registry_pickle_by_value()
+    return target if by_name else None
 
 
-def _roots(folder: str, needs: tuple[_Need, ...]) -> tuple[str | None, list[str]]:
-    """Where imports are looked for before the installed packages, and where after them."""
-    first: list[str] = []
-    others = [os.path.abspath(entry) for entry in sys.path if os.path.isdir(entry or ".")]
-    for kind, _, path in needs:
-        if kind == "script":
-            first.append(os.path.dirname(os.path.realpath(path)))
-        elif kind == "file":
-            first.append(module_of_file(path)[1])
-            others += os.path.dirname(path), folder
-        elif kind == "name":
-            others.append(folder)
-    others = [root for root in dict.fromkeys(first[:-1] + others) if not is_library(root)]
-    return first[-1] if first else None, others  # The target is pickled after the settings.
+def _are_plain(values: Sequence[object]) -> bool:
+    """Whether the codec loses nothing of them. It costs far less than a pickler."""
+    seen = []
+    for value in values:
+        if type(value) not in PLAIN:
+            tensors = tensors_of(value)
+            if not tensors or not tensors.is_plain(value) or id(value) in seen:
+                return False
+            seen.append(id(value))
+    return True
+
+
+def _check(request: Request) -> None:
+    target: object = request.target
+    if isinstance(target, Script):
+        if request.args or request.kwargs:
+            raise TypeError("a script takes no Python arguments; give it words: Script(path, argv)")
+    elif target is not None and not callable(target) and not isinstance(target, Stored):
+        raise TypeError(f"cannot run a {type(target).__name__}; give a callable, its name or a Script")
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -168,7 +146,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.stream = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         self.stored: list[Stored] = []
-        self.needs: dict[_Need, None] = {}
+        self.needs: dict[Need, None] = {}
         super().__init__(self.stream, 5, self.buffers.append)
         try:
             for value in values:
@@ -179,11 +157,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             ) from None
 
     def reducer_override(self, value: Any) -> Any:
-        if value is shipped.tensor or value is shipped.named or value is user_modules.function:
+        if value is shipped.tensor or value is shipped.named:
             return NotImplemented
-        if type(value) is _Pickled:
-            self.needs.update(value.needs)
-            return user_modules.function, (value.data, shipped.PYTHON)
         if tensors := tensors_of(value):
             if tensors.is_plain(value):
                 array = tensors.to_numpy(value)
@@ -191,16 +166,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 small = elements.nbytes <= INLINE_BYTES
                 data = elements.tobytes() if small else pickle.PickleBuffer(raw_bytes(elements))
                 return shipped.tensor, (tensors.framework, name_of(array.dtype), array.shape, strides, data)
-            if reduced := tensors.reduce(value):
-                return reduced
         elif type(value) is Named:
             return shipped.named, (self._need_name(value.name),)
         elif type(value) is Script:
-            self.needs[_Need("script", SCRIPT, _existing(value.path))] = None
+            self.needs[Need("script", SCRIPT, _existing(value.path))] = None
             return Main, ([os.fspath(value.path), *map(str, value.argv)],)
         elif isinstance(value, Stored):
             self.stored.append(value)
             return shipped.stored, (value.key,)
+        if (owner := tensors_owning(value)) and (reduced := owner.reduce(value)):
+            return reduced
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             self._need_module(value.__name__ if isinstance(value, ModuleType) else _module_name(value))
@@ -213,20 +188,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if colon and file.endswith(".py"):
             path = _existing(file)
             module = module_of_file(path)[0]
-            self.needs[_Need("file", module, path)] = None
+            self.needs[Need("file", module, path)] = None
             return f"{module}:{function}"
         if name.endswith(".py") or not name.replace(":", ".", 1).replace(".", "_").isidentifier():
             raise ValueError(
                 f"{name!r} does not name a function; write package.module.function, module:function or "
                 "file.py:function, or use Script(path) to run a whole file"
             )
-        self.needs[_Need("name", file or name)] = None
+        self.needs[Need("name", file or name)] = None
         return name
 
     def _need_module(self, name: str) -> None:
         path = getattr(sys.modules.get(name), "__file__", None)
         if path and name != "__main__" and is_own(path) and name.partition(".")[0] not in FRAMEWORKS:
-            self.needs[_Need("module", name, os.path.abspath(path))] = None
+            self.needs[Need("module", name, os.path.abspath(path))] = None
 
 
 def _module_name(value: object) -> str:
@@ -239,10 +214,10 @@ def _names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
-def _needs_of_code(code: CodeType, package: str) -> dict[_Need, None]:
-    needs = dict.fromkeys(_Need("import", name, package) for name in imports_in_code(code))
+def _needs_of_code(code: CodeType, package: str) -> dict[Need, None]:
+    needs = dict.fromkeys(Need("import", name, package) for name in imports_in_code(code))
     if not is_library(code.co_filename):
-        needs[_Need("listing", "", code.co_filename)] = None
+        needs[Need("listing", path=code.co_filename)] = None
     return needs
 
 

@@ -42,9 +42,16 @@ def raw_bytes(elements: NDArray[Any]) -> memoryview:
 def rebuild(dtype_name: str, shape: Sequence[int], strides: Sequence[int] | None, data: Any) -> NDArray[Any]:
     """A writable, aligned array over `data`, which is copied only if it is not both."""
     dtype = numpy_dtype(dtype_name)
+    if strides is None and type(data) is bytes and len(data) < 4096:  # NumPy checks a small one quicker.
+        try:
+            array = np.ndarray(shape, dtype, bytearray(data))
+            if 0 < array.nbytes == len(data) and -1 not in shape:
+                return array
+        except (TypeError, ValueError):
+            pass
     if len(shape) > 64 or not all(type(length) is int and length >= 0 for length in shape):
         raise ValueError("a shape is not a short list of lengths")
-    memory = bytearray(data) if type(data) is bytes and len(data) < 4096 else _own(data)
+    memory = _own(data)
     if math.prod(shape) * dtype.itemsize != len(memory) or not dtype.itemsize:
         raise ValueError(f"a {dtype_name} tensor of shape {tuple(shape)} came with {len(memory)} bytes")
     if strides is not None and not (

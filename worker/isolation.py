@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import gc
 import logging
 import os
@@ -20,10 +21,21 @@ from opscope.worker.devices import Device
 State = dict[str, Any]
 
 
-def _environment() -> dict[bytes, bytes]:
-    # Going through the mapping would decode every variable, which takes longer than a small request.
-    encoded: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
-    return encoded.copy()
+def _read() -> State:
+    """The settings themselves, not copies. In one expression, because it follows every request."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return {
+        "environment": os.environ._data,  # type: ignore[attr-defined]  # Saves decoding every variable.
+        "path": sys.path,
+        "argv": sys.argv,
+        "streams": (sys.stdin, sys.stdout, sys.stderr),
+        "warnings": warnings.filters,
+        "log levels": (logging.root.level, logging.root.manager.disable),
+        "log handlers": logging.root.handlers,
+        "recursion limit": sys.getrecursionlimit(),
+        "garbage collection": gc.isenabled(),
+        "start method": multiprocessing and multiprocessing.get_start_method(allow_none=True),
+    }
 
 
 def _set_environment(variables: dict[bytes, bytes]) -> None:
@@ -37,15 +49,9 @@ def _set_warning_filters(filters: list[Any]) -> None:
     warnings.filters[:] = filters  # type: ignore[index]
 
 
-def _set_logging(state: tuple[int, int, list[logging.Handler]]) -> None:
-    level, disabled, logging.root.handlers[:] = state
-    logging.root.setLevel(level)
-    logging.disable(disabled)
-
-
-def _start_method() -> str | None:
-    multiprocessing = sys.modules.get("multiprocessing")
-    return multiprocessing.get_start_method(allow_none=True) if multiprocessing else None
+def _set_log_levels(levels: tuple[int, int]) -> None:
+    logging.root.setLevel(levels[0])
+    logging.disable(levels[1])
 
 
 def _set_start_method(method: str | None) -> None:
@@ -56,19 +62,17 @@ def _set_streams(streams: tuple[Any, Any, Any]) -> None:
     sys.stdin, sys.stdout, sys.stderr = streams
 
 
-_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
-    "environment": (_environment, _set_environment),
-    "path": (lambda: sys.path[:], lambda path: setattr(sys, "path", path[:])),
-    "argv": (lambda: sys.argv[:], lambda argv: setattr(sys, "argv", argv[:])),
-    "streams": (lambda: (sys.stdin, sys.stdout, sys.stderr), _set_streams),
-    "warnings": (lambda: warnings.filters[:], _set_warning_filters),
-    "logging": (
-        lambda: (logging.root.level, logging.root.manager.disable, logging.root.handlers[:]),
-        _set_logging,
-    ),
-    "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
-    "garbage collection": (gc.isenabled, lambda on: gc.enable() if on else gc.disable()),
-    "start method": (_start_method, _set_start_method),
+_WRITERS: dict[str, Callable[[Any], object]] = {
+    "environment": _set_environment,
+    "path": lambda path: setattr(sys, "path", path[:]),
+    "argv": lambda argv: setattr(sys, "argv", argv[:]),
+    "streams": _set_streams,
+    "warnings": _set_warning_filters,
+    "log levels": _set_log_levels,
+    "log handlers": lambda handlers: setattr(logging.root, "handlers", handlers[:]),
+    "recursion limit": sys.setrecursionlimit,
+    "garbage collection": lambda on: gc.enable() if on else gc.disable(),
+    "start method": _set_start_method,
 }
 
 
@@ -76,22 +80,28 @@ class Isolation:
     """Knows the settings that every request starts from, and binds each framework as it is imported."""
 
     def __init__(self, device: Device) -> None:
-        self.runtimes: list[Runtime] = []
+        self.runtimes: dict[str, Runtime] = {}
         self._device = device
-        self._settings = dict(_SETTINGS)
         self.baseline = self.state()
         for framework in FRAMEWORKS:
             if provides(framework, Runtime):
                 around_import(framework, partial(self._importing, framework))
 
+    def current(self) -> State:
+        """Good for a comparison only: it changes with the settings."""
+        state = _read()
+        for framework, runtime in self.runtimes.items():
+            state[framework] = runtime.state()
+        return state
+
     def state(self) -> State:
-        return {name: read() for name, (read, _) in self._settings.items()}
+        return {name: copy.copy(value) for name, value in self.current().items()}
 
     def restore(self, state: State) -> None:
+        current = self.current()
         for name, value in state.items():
-            read, write = self._settings[name]
-            if read() != value:
-                write(value)
+            if current[name] != value:
+                (_WRITERS.get(name) or self.runtimes[name].restore)(value)
 
     def changes(self) -> State:
         return {name: value for name, value in self.state().items() if value != self.baseline[name]}
@@ -103,8 +113,7 @@ class Isolation:
         yield
         runtime = adapter(framework, Runtime)
         runtime.bind(self._device.local_name, self._device.threads)
-        self.runtimes.append(runtime)
-        self._settings = {**self._settings, framework: (runtime.state, runtime.restore)}
+        self.runtimes = {**self.runtimes, framework: runtime}
         after = self.state()
         kept = {**self.baseline, framework: after[framework]}
         kept["environment"] = kept["environment"] | dict(

@@ -8,6 +8,7 @@ kernel that prints while it holds the GIL, and its last lines would be lost in a
 from __future__ import annotations
 
 import codecs
+import contextlib
 import ctypes
 import io
 import os
@@ -81,18 +82,21 @@ class _Stream(io.RawIOBase):
             self._read += len(chunk)
             self._forward(chunk)
 
-    def flush_text(self) -> None:
-        try:
-            self.text.flush()
-        except ValueError:  # The job has detached it, to wrap the buffer in another encoding.
-            self.text = self._open_text()
-
     def finish(self) -> None:
-        self.drain()
-        self.printed = None
-        if self._read:
-            os.ftruncate(self._file, 0)
-            self._read = 0
+        try:
+            try:
+                self.text.flush()
+            except ValueError:  # The job has detached it, to wrap the buffer in another encoding.
+                self.text = self._open_text()
+            if os.lseek(self._file, 0, os.SEEK_END):
+                with self._lock:
+                    self.drain()
+        finally:
+            with self._lock:
+                self.printed = None
+                if self._read:
+                    os.ftruncate(self._file, 0)
+                    self._read = 0
 
     def _open_text(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(_Buffer(self), "utf-8", "backslashreplace", line_buffering=True)
@@ -110,9 +114,10 @@ class Printing:
     def __init__(self, scratch: Path) -> None:
         self._lock = threading.RLock()
         self._out, self._error = _Stream(1, scratch, self._lock), _Stream(2, scratch, self._lock)
-        self._flush_c = ctypes.PyDLL(None).fflush
+        _unbuffer_c_stdout()
         self.log = open(self._error.original, "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
-        sys.stdout, sys.stderr = self._out.text, self._error.text
+        sys.stdout = sys.__stdout__ = self._out.text  # type: ignore[misc]
+        sys.stderr = sys.__stderr__ = self._error.text  # type: ignore[misc]
         threading.Thread(target=self._poll, name="opscope-printing", daemon=True).start()
 
     def begin(self, printed: Printed) -> None:
@@ -121,19 +126,21 @@ class Printing:
 
     def end(self) -> None:
         """Returns once everything printed so far has been forwarded."""
-        for stream in (sys.__stdout__, sys.__stderr__):
-            if stream and not stream.closed:
-                stream.flush()
-        self._flush_c(None)
-        self._out.flush_text()
-        self._error.flush_text()
-        with self._lock:
+        try:
             self._out.finish()
+        finally:
             self._error.finish()
 
     def _poll(self) -> None:
         while True:
             time.sleep(_POLL_SECONDS)
-            with self._lock:
+            # If the client has gone, the request ends by itself, and the next one needs this thread.
+            with self._lock, contextlib.suppress(BaseException):
                 self._out.drain()
                 self._error.drain()
+
+
+def _unbuffer_c_stdout() -> None:
+    libc = ctypes.CDLL(None)
+    stream = ctypes.c_void_p.in_dll(libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
+    libc.setbuf(stream, None)

@@ -1,8 +1,10 @@
 """The form in which a request travels to a worker, and the functions that its pickles name.
 
-A request's header is: the digest and the length of its context, the context, a pickle of
-`(kind, settings)` and a pickle of `(target, args, kwargs)`. Large tensors are buffers outside it. Only a
-worker ever reads one.
+A request's header is the digest and the length of its context, the context, and then either
+- a pickle of `(kind, settings)` and a pickle of `(target, args, kwargs)`, or
+- for a plain call with plain arguments, `ENCODED` and the codec's header of `(*args, kwargs)`.
+
+Large tensors are buffers outside it. Only a worker ever reads one.
 """
 
 from __future__ import annotations
@@ -28,6 +30,8 @@ from opscope.worker.libraries import is_library
 
 PYTHON = "{}.{}".format(*sys.version_info)
 PREFIX = struct.Struct("<16sI")
+ENCODED = b"="
+"""No pickle starts with it."""
 SHIPPED = "__opscope_shipped__"
 """A global that marks a module as one that a client sent."""
 
@@ -55,6 +59,8 @@ class Context(NamedTuple):
     modules: dict[str, Source]
     listings: dict[str, str]
     """The text, by file name, of code that is pickled by value: for tracebacks and findings."""
+    target: bytes
+    """The pickle of a target that is the same in every request, and is then left out of them. Or empty."""
 
     def to_bytes(self) -> bytes:
         data = zlib.compress(msgpack.packb(self, unicode_errors="surrogatepass"), 1)
@@ -66,7 +72,9 @@ class Context(NamedTuple):
         return context._replace(modules={name: Source(*row) for name, row in context.modules.items()})
 
 
-def unpickler(stream: io.BytesIO, buffers: Sequence[Any], python: str) -> pickle.Unpickler:
+def unpickler(data: bytes, buffers: Sequence[Any], python: str) -> pickle.Unpickler:
+    """For pickles that were made by that version of Python."""
+    stream = io.BytesIO(data)
     if python == PYTHON:
         return pickle.Unpickler(stream, buffers=buffers)
 

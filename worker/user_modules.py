@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import importlib.util
-import io
 import linecache
 import os
 import sys
@@ -19,9 +18,9 @@ from types import ModuleType
 from typing import Any
 
 from opscope.worker.libraries import is_library
-from opscope.worker.shipped import SHIPPED, Context, Source, unpickler
+from opscope.worker.shipped import SHIPPED, Context, Source
 
-_MOST_FUNCTIONS = 256
+_MOST_CONTEXTS = 256
 
 current_modules: contextvars.ContextVar[UserModules] = contextvars.ContextVar("current_modules")
 
@@ -35,8 +34,8 @@ class UserModules:
     def __init__(self, mirror: Path) -> None:
         self.mirror = mirror
         """Where copies of the sources go if this host does not have the client's files."""
-        self.functions: dict[bytes, Any] = {}
-        """Those that were sent by value and depend on nothing but modules, by their pickles."""
+        self.targets: dict[bytes, Any] = {}
+        """Those that came in contexts, by their pickles."""
         self.effects: dict[str, Any] = {}
         """What importing a module did to the process's settings, to be done again when it is reused."""
         self.imported: list[str] = []
@@ -55,6 +54,8 @@ class UserModules:
     def enter(self, digest: bytes, context: Context, lasting: bool) -> None:
         """Makes a context's modules importable. Those of a stored value are `lasting`: later requests get them."""
         if digest not in self._digests:
+            if len(self._digests) >= _MOST_CONTEXTS:
+                self._digests, self.targets = set(), {}
             self._learn(context)
             self._digests.add(digest)
         if lasting:
@@ -72,7 +73,7 @@ class UserModules:
     def unload(self) -> None:
         """Makes the next import of each module run it again."""
         shown = self._withdraw()
-        self._loaded, self.functions, self.effects = {}, {}, {}
+        self._loaded, self.targets, self.effects = {}, {}, {}
         self._show(shown)
 
     def roots(self, context: Context) -> tuple[list[str], list[str]]:
@@ -155,16 +156,6 @@ class UserModules:
         copy.write_bytes(source.text)
         self._mirrored = True
         return str(copy)
-
-
-def function(data: bytes, python: str) -> Any:
-    """The function that `data` is a pickle of, made by that version of Python."""
-    known = current_modules.get().functions
-    if data not in known:
-        if len(known) >= _MOST_FUNCTIONS:
-            known.clear()
-        known[data] = unpickler(io.BytesIO(data), (), python).load()
-    return known[data]
 
 
 def forget_imports(names: Sequence[str], folders: Sequence[str]) -> bool:

@@ -9,9 +9,8 @@ import time
 
 import psutil
 
-from opscope.broker.address import default_file
 from opscope.client.cli.exits import CLEAN, UsageError
-from opscope.client.service import lock
+from opscope.client.service import access, lock
 from opscope.client.service.slurm import SlurmJobs
 
 _PATIENCE_SECONDS = 90  # Longer than the cluster waits for its workers and for scancel.
@@ -31,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     with lock.hold():
         jobs = SlurmJobs()
         stopped = owner or jobs.ids
-        default_file().unlink(missing_ok=True)
+        access.remove_local_files()
         jobs.cancel()
     print("The cluster has stopped." if stopped else "No cluster is running.")
     return CLEAN

@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add.add_argument("--role", choices=ROLES, default="client", help="what it may join as (default: client)")
     add.add_argument("-o", "--output", metavar="FILE", type=Path, help="default: NAME.json")
     add.add_argument(
-        "--endpoint", metavar="HOST:PORT", help="where its holder reaches the broker (default: as --listen said)"
+        "--endpoint",
+        metavar="HOST:PORT",
+        help="where its holder reaches the broker (default: as --listen said)",
     )
     add.set_defaults(action=_add)
     actions.add_parser("list", help="list the admitted keys").set_defaults(action=_list)
@@ -34,7 +36,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _add(arguments: argparse.Namespace) -> None:
-    endpoint = access.Listen.parse(arguments.endpoint).to_connect() if arguments.endpoint else access.announced()
+    endpoint = (
+        access.Listen.parse(arguments.endpoint).to_connect() if arguments.endpoint else access.announced()
+    )
     if endpoint is None or endpoint.endswith(":0"):
         raise UsageError(
             "the broker's port is not known; start the cluster with --listen HOST:PORT first, "

@@ -55,7 +55,9 @@ def _show(status: dict[str, Any]) -> None:
 
 
 def _request(request: dict[str, Any] | None) -> list[str]:
-    return [request["id"], request["label"], request["client"], f"{request['seconds']:.1f} s"] if request else []
+    return (
+        [request["id"], request["label"], request["client"], f"{request['seconds']:.1f} s"] if request else []
+    )
 
 
 def _table(names: list[str], rows: list[list[Any]]) -> None:

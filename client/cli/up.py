@@ -48,7 +48,9 @@ def _run_on_slurm(arguments: argparse.Namespace, init: str | None) -> int:
         print(f"Waiting for Slurm jobs {', '.join(service.jobs.ids)}", flush=True)
         workers = service.wait_until_ready([])
         late = arguments.slurm - len({worker["host"] for worker in workers})
-        return _ready(workers) + f"\n{late} of the jobs have yet to start; requests wait for them." * (late > 0)
+        return _ready(workers) + f"\n{late} of the jobs have yet to start; requests wait for them." * (
+            late > 0
+        )
 
     return broker.serve(arguments, submit_jobs)
 

@@ -23,9 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--devices", metavar="LIST", default="auto", help="auto (the default), or a list such as cuda:2,cuda:5"
+        "--devices",
+        metavar="LIST",
+        default="auto",
+        help="auto (the default), or a list such as cuda:2,cuda:5",
     )
-    parser.add_argument("--init", metavar="FILE", help="a file that each worker runs before its first request")
+    parser.add_argument(
+        "--init", metavar="FILE", help="a file that each worker runs before its first request"
+    )
 
 
 def init_file(arguments: argparse.Namespace) -> str | None:

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 from pathlib import Path
 from typing import NamedTuple
 
-from opscope.broker.address import LONGEST_IPC_PATH, Address, home, ipc_endpoint, write_private
+from opscope.broker.address import (
+    LONGEST_IPC_PATH,
+    Address,
+    default_file,
+    home,
+    ipc_endpoint,
+    is_listening,
+    resolve,
+    write_private,
+)
 from opscope.broker.keys import Keyring
 
 _EVERY_ADDRESS = ("*", "0.0.0.0")
@@ -40,6 +50,16 @@ def local_endpoint() -> str:
     """The same at every start if the path fits a socket, so that whoever holds it can rejoin."""
     path = home().absolute() / "socket" / "broker"
     return f"ipc://{path}" if len(os.fsencode(path)) <= LONGEST_IPC_PATH else ipc_endpoint()
+
+
+def remove_local_files() -> None:
+    """Removes the connection file, and the socket of a broker that was killed. The caller holds the lock."""
+    with contextlib.suppress(ValueError, OSError):
+        path = Path(resolve(default_file()).endpoint.removeprefix("ipc://"))
+        if not path.exists() or (path.is_socket() and not is_listening(str(path))):
+            path.unlink(missing_ok=True)
+            path.parent.rmdir()
+    default_file().unlink(missing_ok=True)
 
 
 def keyring() -> Keyring:

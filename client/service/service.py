@@ -54,6 +54,8 @@ class Service(contextlib.ExitStack):
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As `nohup` asks.
                 signal.signal(number, lambda *_: setattr(self, "stopping", True))
+        access.remove_local_files()
+        self.callback(access.remove_local_files)
         self.jobs = SlurmJobs()
         endpoints = [access.local_endpoint(), *([listen.to_bind()] if listen else [])]
         self._broker = Broker(endpoints, access.keyring() if listen else None, expecting=self._expects_jobs)
@@ -63,15 +65,19 @@ class Service(contextlib.ExitStack):
         self.callback(self._broker.stop)
         self.callback(self.jobs.cancel)
         if listen:
-            self.endpoint = listen._replace(port=int(self._broker.endpoints[1].rpartition(":")[2])).to_connect()
+            self.endpoint = listen._replace(
+                port=int(self._broker.endpoints[1].rpartition(":")[2])
+            ).to_connect()
             access.announce(self.endpoint)
         Address(self._broker.endpoints[0]).save(self.address)
-        self.callback(default_file().unlink, missing_ok=True)
 
     def start_workers(self, devices: Sequence[Device], init: str | None, output: Path | None) -> None:
         """`output` is a file for what they print between requests, if that is not to be this process's."""
         settings = {"address": self.address, "devices": devices, "init": init, "owner": os.getpid()}
-        self._command = [*python_command(serve_supervisor.__module__, "serve_supervisor"), json.dumps(settings)]
+        self._command = [
+            *python_command(serve_supervisor.__module__, "serve_supervisor"),
+            json.dumps(settings),
+        ]
         self._output = output and self.enter_context(output.open("ab"))
         self._spawn_supervisor()
         self.callback(lambda: self._supervisor and stop_process(self._supervisor))
@@ -89,7 +95,9 @@ class Service(contextlib.ExitStack):
             self._watch_jobs()
             missing = set(self.jobs.ids) - {job_of(worker["host"]) for worker in workers}
             if ended := sorted(missing - self.jobs.alive):
-                raise BrokerLost(f"Slurm job {ended[0]} ended without joining; see {self.jobs.output(ended[0])}")
+                raise BrokerLost(
+                    f"Slurm job {ended[0]} ended without joining; see {self.jobs.output(ended[0])}"
+                )
             started = len(workers) >= len(devices) and all(w["state"] != "starting" for w in workers)
             if started and (not missing or time.monotonic() > patience_ends):
                 return workers

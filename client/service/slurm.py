@@ -90,9 +90,13 @@ def _run(command: list[str], given: str = "") -> str:
             command, input=given, env=environment, capture_output=True, text=True, timeout=_ANSWER_SECONDS
         )
     except FileNotFoundError:
-        raise SlurmError(f"{command[0]} is not on PATH; run this on a host that can submit Slurm jobs") from None
+        raise SlurmError(
+            f"{command[0]} is not on PATH; run this on a host that can submit Slurm jobs"
+        ) from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{command[0]} did not answer in {_ANSWER_SECONDS} s; is slurmctld running?") from None
+        raise SlurmError(
+            f"{command[0]} did not answer in {_ANSWER_SECONDS} s; is slurmctld running?"
+        ) from None
     if done.returncode:
         raise SlurmError(f"{command[0]} failed: {done.stderr.strip()}")
     return done.stdout

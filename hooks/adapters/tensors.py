@@ -52,7 +52,10 @@ class Tensors(Part, ABC):
         return True
 
     def reduce(self, tensor: Any) -> tuple[Any, ...] | None:
-        """How to pickle a tensor that is not plain, as `__reduce__` says it. None leaves it to the tensor."""
+        """How to pickle a tensor that is not plain, or another of the framework's objects.
+
+        The answer is as `__reduce__` gives it. None leaves it to the object.
+        """
         return None
 
     def device_name(self, value: object) -> str | None:

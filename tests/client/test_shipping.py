@@ -161,7 +161,10 @@ def test_an_import_inside_a_closure_brings_its_module(write, imported):
 
 def test_code_runs_on_a_host_that_lacks_the_clients_files(one, write, monkeypatch):
     source = "import inspect, pathlib, part\ndef f(): return inspect.getsource(f), pathlib.Path(__file__).read_text()"
-    files = [write("gone/job.py", source + "\ndef g(): part.fail()"), write("gone/part.py", "def fail(): 1 / 0")]
+    files = [
+        write("gone/job.py", source + "\ndef g(): part.fail()"),
+        write("gone/part.py", "def fail(): 1 / 0"),
+    ]
     pack = Packer.pack
 
     def pack_and_remove(packer, request):

@@ -27,7 +27,9 @@ def network(new_host, folder):
                 side.run("ip", "address", "add", f"10.0.{number}.{last}/24", "dev", link)
                 side.run("ip", "link", "set", link, "up")
             role, file = "client" if name == "laptop" else "worker", folder / f"{name}.json"
-            hub.run("opscope", "keys", "add", name, "--role", role, "-o", file, f"--endpoint=10.0.{number}.1:7800")
+            hub.run(
+                "opscope", "keys", "add", name, "--role", role, "-o", file, f"--endpoint=10.0.{number}.1:7800"
+            )
             if role == "worker":
                 host.start("opscope", "worker", "--address", file, "--devices", "cpu:0", "--host", name)
         yield SimpleNamespace(hub=hub, **hosts)

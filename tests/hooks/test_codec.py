@@ -222,13 +222,19 @@ def test_a_pickle_is_not_a_value():
 
 keys = st.none() | st.booleans() | st.integers() | st.text() | st.binary() | st.floats(allow_nan=False)
 values = st.recursive(
-    keys, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(keys, inner), max_leaves=12
+    keys,
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(keys, inner),
+    max_leaves=12,
 )
-words = st.sampled_from(["numpy", "torch", "float32", "bfloat16", "<U0", "int4", ">i4", b"1234", b"", None, -1])
+words = st.sampled_from(
+    ["numpy", "torch", "float32", "bfloat16", "<U0", "int4", ">i4", b"1234", b"", None, -1]
+)
 trees = st.recursive(
     words | st.integers(0, 21),
-    lambda inner: st.builds(lambda tag, rest: [tag, *rest], st.integers(0, 21), st.lists(inner, max_size=5))
-    | st.dictionaries(st.sampled_from(["a", "_x", "__class__"]), inner),
+    lambda inner: (
+        st.builds(lambda tag, rest: [tag, *rest], st.integers(0, 21), st.lists(inner, max_size=5))
+        | st.dictionaries(st.sampled_from(["a", "_x", "__class__"]), inner)
+    ),
     max_leaves=12,
 )
 

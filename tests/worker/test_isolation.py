@@ -42,7 +42,9 @@ def test_the_processs_settings_are_put_back_even_after_an_error(one, tmp_path):
         import numpy
         import torch
 
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        torch.distributed.init_process_group(
+            "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
         torch.set_default_dtype(torch.float64)
         torch.set_grad_enabled(False)
         torch.set_default_device("meta")
@@ -84,7 +86,9 @@ def test_a_module_stays_loaded_for_its_own_client_alone(one, other, tmp_path):
 
 
 def test_what_a_module_sets_on_import_holds_for_each_of_its_requests(one, other, tmp_path):
-    (tmp_path / "job.py").write_text("import os\nos.environ['MODE'] = 'x'\ndef mode(): return os.getenv('MODE')")
+    (tmp_path / "job.py").write_text(
+        "import os\nos.environ['MODE'] = 'x'\ndef mode(): return os.getenv('MODE')"
+    )
     assert [one.run(f"{tmp_path}/job.py:mode") for _ in range(2)] == ["x", "x"]
     assert [client.run("os.getenv", "MODE") for client in (one, other)] == [None, None]
 
@@ -106,7 +110,11 @@ def test_a_users_module_hides_a_loaded_one_only_for_its_request(one, other, tmp_
 
 def test_an_init_file_runs_once_and_its_effects_last(tmp_path):
     (tmp_path / "back_end.py").write_text("loads = []")
-    (tmp_path / "init.py").write_text("import os, back_end\nos.environ['VENDOR'] = 'x'\nback_end.loads += [1]")
-    (tmp_path / "job.py").write_text("import os, back_end\ndef f(): return os.getenv('VENDOR'), back_end.loads")
+    (tmp_path / "init.py").write_text(
+        "import os, back_end\nos.environ['VENDOR'] = 'x'\nback_end.loads += [1]"
+    )
+    (tmp_path / "job.py").write_text(
+        "import os, back_end\ndef f(): return os.getenv('VENDOR'), back_end.loads"
+    )
     with LocalCluster("cpu:0", init=tmp_path / "init.py") as cluster, Client(cluster.address) as client:
         assert [client.run(f"{tmp_path}/job.py:f") for _ in range(2)] == [("x", [1])] * 2

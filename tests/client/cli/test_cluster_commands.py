@@ -80,7 +80,9 @@ def test_a_detached_cluster_serves_shows_its_work_and_leaves_nothing(cli, home):
             pass
         assert [(w["device"], w["state"]) for w in status["workers"]] == [("cpu:3", "busy")]
         shown = cli("status").stdout
-        assert re.search(r"cpu:3 .* busy .* nap\\x1b\[2J", shown) and re.search(r"1 waiting\n.*\n.*math.sqrt", shown)
+        assert re.search(r"cpu:3 .* busy .* nap\\x1b\[2J", shown) and re.search(
+            r"1 waiting\n.*\n.*math.sqrt", shown
+        )
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         metrics = direct.open(re.search(r"http://127\S+", up.stdout)[0]).read().decode()
         assert "opscope_queued_requests 1.0" in metrics and 'requests_total{event="submitted"} 2.0' in metrics
