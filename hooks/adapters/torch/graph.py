@@ -89,8 +89,10 @@ def watch_backward(inputs: Inputs, outputs: list[Any], backward: Backward) -> bo
     return boundary.watch(graph, ends, inputs.at, backward)
 
 
-def runs_hidden_node() -> bool:
-    """Whether the engine is in the backward of something whose inside is not recorded."""
+def is_inside_an_op() -> bool:
+    """Whether Python code in a backward pass is a kernel's, or that of a call that is recorded as one op."""
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality):
+        return True
     node = torch._C._current_autograd_node()
     return isinstance(node, torch._C._FunctionBase) and (
         _HIDDEN in node.metadata or type(node).__name__ == "CompiledFunctionBackward"

@@ -20,7 +20,7 @@ from torch.utils._device import DeviceContext
 from opscope.hooks.adapters import adapter
 from opscope.hooks.adapters.interceptor import Interceptor, Op
 from opscope.hooks.adapters.torch.functions import Ops, Role, classify
-from opscope.hooks.adapters.torch.graph import runs_hidden_node
+from opscope.hooks.adapters.torch.graph import is_inside_an_op
 from opscope.hooks.forward import describe_error, record_call
 from opscope.hooks.patch import Patch
 from opscope.hooks.recorder import Recorder, running_recorder
@@ -136,7 +136,7 @@ def _stack(modes: list[Any]) -> Iterator[None]:
 
 def _sees(recorder: Recorder) -> bool:
     return (
-        recorder.sees_ops() and not _is_tracing() and (_current_graph_task_id() < 0 or not runs_hidden_node())
+        recorder.sees_ops() and not _is_tracing() and (_current_graph_task_id() < 0 or not is_inside_an_op())
     )
 
 

@@ -1,0 +1,180 @@
+"""The cost of capture, as a multiple of the plain training step on one thread, beside msprobe and DebugMode.
+
+Each contender takes turns with the plain step, and a figure is the median of their ratios. The peers run
+under the Python given as --peers, which needs mindstudio-probe, torch and transformers.
+"""
+
+import argparse
+import contextlib
+import gc
+import io
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+from capture_models import MODELS, step
+
+from opscope.client import Client, LocalCluster
+from opscope.client.cli.main import main as opscope
+from opscope.hooks import Trace, capture
+
+BARS = {"gpt2-tiny": (3.5, 2), "gpt2-6": (1.25, 1.1), "resnet-18": (1.2, 1.1)}
+SECONDS_EACH = 8
+
+
+def seconds(task):
+    start = time.perf_counter()
+    task()
+    return time.perf_counter() - start
+
+
+def ratio(timed, plain):
+    """Both return their own seconds."""
+    timed(), plain()
+    ratios, deadline = [], time.monotonic() + SECONDS_EACH
+    while len(ratios) < 5 or time.monotonic() < deadline:
+        if len(ratios) % 2:  # Neither always runs in the other's wake.
+            floor = plain()
+            ratios.append(timed() / floor)
+        else:
+            ratios.append(timed() / plain())
+    return statistics.median(ratios)
+
+
+def with_summaries(model):
+    with capture():  # Leaving computes the summaries that were put off.
+        step(model)
+
+
+def while_idle(model, paused):
+    with capture(steps=None if paused else [10**6]) as trace:
+        if paused:
+            trace.pause()
+        return seconds(partial(step, model))
+
+
+def size_of(folder):
+    return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
+
+
+def through_broker(model):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        LocalCluster("cpu:0") as cluster,
+        Client(cluster.address) as client,
+    ):
+        path = Path(folder, "run.opscope")
+
+        def timed():
+            path.unlink(missing_ok=True)
+            return seconds(partial(client.capture, step, (model,), tensors=True, path=path))
+
+        return ratio(timed, partial(seconds, partial(client.run, step, model))), size_of(folder)
+
+
+def of_peer(python, peer, model):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [python, Path(__file__).with_name("capture_peers.py"), peer, model, folder]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+
+            def timed():
+                for earlier in Path(folder).glob("dump/step*"):
+                    shutil.rmtree(earlier)
+                print(file=child.stdin, flush=True)
+                return float(child.stdout.readline())
+
+            return ratio(timed, partial(seconds, partial(step, model))), size_of(folder)
+
+
+def overhead(model, peers):
+    plain = partial(seconds, partial(step, model))
+    plain()
+    print(f"{model} (plain step {min(plain(), plain()) * 1000:,.1f} ms)")
+    summaries = ratio(partial(seconds, partial(with_summaries, model)), plain)
+    print(f"  summaries             {summaries:6.2f}x   bar {BARS[model][0]}, goal {BARS[model][1]}")
+    if peers:
+        print(f"    msprobe statistics  {of_peer(peers, 'statistics', model)[0]:6.2f}x")
+        print(f"    DebugMode           {of_peer(peers, 'DebugMode', model)[0]:6.2f}x")
+    for label, paused in (("step filtered out", False), ("paused", True)):
+        print(f"  {label:21} {ratio(partial(while_idle, model, paused), plain):6.3f}x  bar 1.02")
+    ours, our_bytes = through_broker(model)
+    print(f"  tensors, via broker   {ours:6.2f}x   {our_bytes / 1e6:,.1f} MB")
+    if peers:
+        theirs, their_bytes = of_peer(peers, "tensor", model)
+        print(f"    msprobe tensors     {theirs:6.2f}x   {their_bytes / 1e6:,.1f} MB")
+        print(f"    time added, ours over msprobe's: {(ours - 1) / (theirs - 1):.2f}   bar 0.5")
+
+
+def chain(ops, **options):
+    with capture(**options):
+        x = torch.ones(64, requires_grad=True)
+        for _ in range(ops // 2):
+            x = (x * 1.001).sin()
+        x.sum().backward()
+
+
+def show(path):
+    with contextlib.redirect_stdout(io.StringIO()):
+        opscope(["show", str(path)])
+
+
+def cost(task):
+    """The least CPU seconds of three runs, and the peak bytes of Python's and NumPy's memory."""
+    times = []
+    for _ in range(3):
+        gc.collect()
+        start = time.process_time()
+        task()
+        times.append(time.process_time() - start)
+    tracemalloc.start()
+    task()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return min(times), peak
+
+
+def growth(folder):
+    print("From 5,000 to 50,000 records (linear: 10x)")
+    tasks = {
+        "capture": chain,
+        "capture to a file": lambda ops: chain(ops, path=folder / f"{ops}"),
+        "show": lambda ops: show(folder / f"{ops}"),
+    }
+    for name, task in tasks.items():
+        (short, small), (long, large) = (cost(partial(task, ops)) for ops in (2_500, 25_000))
+        print(f"  {name:18} time {long / short:5.1f}x   memory {large / small:5.1f}x ({large / 2**20:.0f} MiB)")
+
+
+def one_record(path):
+    with capture(tensors=True, path=path):
+        x = torch.zeros(1 << 20)
+        for _ in range(512):
+            x = x + 1
+    before = psutil.Process().io_counters().read_chars
+    took = seconds(lambda: Trace.load(path)["add.300.forward"].outputs[0].value)
+    read = psutil.Process().io_counters().read_chars - before
+    print(f"One 4.2 MB value of a {path.stat().st_size / 1e9:.1f} GB trace: {took * 1000:.1f} ms, {read / 1e6:.1f} MB read")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", metavar="PYTHON", help="the Python of the peers' environment")
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    for model in arguments.models:
+        overhead(model, arguments.peers)
+    with tempfile.TemporaryDirectory() as folder:
+        growth(Path(folder))
+        one_record(Path(folder, "large.opscope"))
+
+
+if __name__ == "__main__":
+    main()
