@@ -58,6 +58,8 @@ def jittered_replays(
         jittered = call.mapped(lambda array: _jittered(array, size, generator))  # noqa: B023
         if traits.ties or traits.moves:  # Jitter would change what they pick.
             jittered, size = replace(jittered, inputs=[widened(array) for array in call.inputs]), 0
+        if traits.resamples and len(call.inputs) > 1:  # A grid's points are shifted by 1, and rounded there.
+            jittered.inputs[1] += 4 * size * generator.choice([-1, 1], call.inputs[1].shape)
         try:
             yield replay(jittered, abs(size)), number + 1 in _ROUNDS
         except Exception:  # Jitter has left the op's domain, as by making a matrix singular.

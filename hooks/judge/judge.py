@@ -98,7 +98,7 @@ class _Hearing:
 
     def _narrow(self) -> Results | None:
         """The replay in the device's own dtypes, if the CPU has a kernel for them."""
-        call = self._call
+        call = self._seen
         inputs = [a.copy("K") if n in call.changes or not self._own else a for n, a in enumerate(call.inputs)]
         try:
             return self._replay(replace(call, inputs=inputs), wide=False)
@@ -129,7 +129,19 @@ class _Hearing:
         if tolerance:
             return StatedTrial(pair, tolerance)
         if limits_of(pair.got.dtype):
-            return RoundedTrial(pair, self._seen, self._traits, self._eps)
+            return self._rounded(pair)
+        return self._exact(pair)
+
+    def _rounded(self, pair: Pair) -> RoundedTrial:
+        trial = RoundedTrial(pair, self._seen, self._traits, self._eps)
+        # A gradient's formula may overflow on its way, or use a forward result that did, on any device.
+        if math.isinf(trial.score) and self._call.backward and (narrow := self._narrow()):
+            alike = pair.counterpart(narrow)
+            if alike is not None and (np.isfinite(pair.got) | ~np.isfinite(alike)).all():
+                trial.excuse_nonfinite()
+        return trial
+
+    def _exact(self, pair: Pair) -> ExactTrial:
         trial = ExactTrial(pair)
         # A threshold is rounded to the inputs' dtype before they are compared with it.
         if trial.score > 1 and self._eps and not self._traits.ties and (narrow := self._narrow()):

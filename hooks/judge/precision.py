@@ -55,7 +55,8 @@ def widened(array: Array) -> Array:
 def working_eps(call: OpCall, got: Results, traits: Traits) -> float:
     """The coarsest rounding that a correct kernel may apply to its inputs, or on its way."""
     arrays = [array for array in (*got.outputs, *got.changed.values()) if array is not None]
-    if not traits.pointwise or not any(eps_of(array.dtype) for array in arrays):
+    promotes = traits.pointwise and "out" not in call.template[1]  # So it works in its result's dtype.
+    if not promotes or not any(eps_of(array.dtype) for array in arrays):
         arrays += call.inputs
     roundings = [eps_of(array.dtype) for array in arrays] + [eps_of(name) for name in call.output_dtypes]
     eps = max(roundings, default=0.0)

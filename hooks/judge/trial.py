@@ -90,8 +90,11 @@ class RoundedTrial(_AllowanceTrial):
         self._moves: Spread | None = None
         self._measure()
         if math.isinf(self.score) and not self._allowance.strict and _is_poisoned(call, traits):
-            self._allowance = replace(self._allowance, poisoned=True)
-            self._measure()
+            self.excuse_nonfinite()
+
+    def excuse_nonfinite(self) -> None:
+        self._allowance = replace(self._allowance, poisoned=True)
+        self._measure()
 
     def learn(self, jittered: Results) -> None:
         self._moves = self._moves or Spread(self.pair, self._signs)

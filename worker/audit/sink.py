@@ -34,7 +34,7 @@ from opscope.worker.audit.waiting import Ticket, Waiting
 Function = Callable[..., Any]
 
 _GARBAGE = 1e15
-_SETTINGS = {
+_SETTINGS = {"bf16_conv": "bfloat16 convolutions", 
     "tf32_matmul": "TF32 matmuls",
     "tf32_conv": "TF32 convolutions",
     "bf16_matmul": "bfloat16 matmuls",

@@ -61,7 +61,7 @@ class TorchReplayer(Replayer):
             _GENERATOR.manual_seed(0)  # So the noisy replays that follow are the same each time.
         before = torch.get_rng_state()
         try:
-            with _Noise(noise) if noise else contextlib.nullcontext():
+            with _Noise(noise, "float16" in call.output_dtypes) if noise else contextlib.nullcontext():
                 results = _run(function, call, "cpu", wide)
         finally:
             torch.set_default_dtype(torch.float32)
@@ -166,9 +166,10 @@ def _as_recorded(call: OpCall, device: torch.device) -> Iterator[None]:
 class _Noise(TorchDispatchMode):
     """Scales each result of each ATen op by 1 ± `size`, as storing it in a narrow dtype could."""
 
-    def __init__(self, size: float) -> None:
+    def __init__(self, size: float, underflows: bool) -> None:
         super().__init__()
         self._size = max(size, 2.0**-52)
+        self._least = 2.0**-25 if underflows else 0.0  # Half a step among float16's subnormals.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -183,7 +184,8 @@ class _Noise(TorchDispatchMode):
         for tensor in leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.float64, torch.complex128):
                 signs = torch.randint(2, tensor.shape, generator=_GENERATOR, dtype=torch.float64)
-                tensor.mul_(signs.mul_(2 * self._size).add_(1 - self._size))
+                steps = (tensor * self._size + tensor.sgn() * self._least).nan_to_num_(0, 0, 0)
+                tensor.add_(steps.mul_(signs.mul_(2).sub_(1)))
         return result
 
 
