@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,54 @@ def private_home():
 def programs():
     """The folder of user code that the tests run."""
     return Path(__file__).parent / "programs"
+
+
+@pytest.fixture(scope="session")
+def until():
+    """`until(condition)` polls for what no event announces, and gives the condition's first true value."""
+
+    def wait(condition, seconds=30):
+        deadline = time.monotonic() + seconds
+        while not (value := condition()):
+            assert time.monotonic() < deadline, "the condition never held"
+            time.sleep(0.01)
+        return value
+
+    return wait
+
+
+@pytest.fixture
+def trouble(programs):
+    """`trouble("name")` is the target for a function of programs/troubles.py."""
+    return lambda name: f"{programs / 'troubles.py'}:{name}"
+
+
+@pytest.fixture
+def gates(tmp_path, trouble, until):
+    """`gates(client)` submits a job that holds its device until the gate is opened."""
+
+    class Gate:
+        def __init__(self, client):
+            self.folder = Path(tempfile.mkdtemp(dir=tmp_path))
+            self.future = client.submit(trouble("hold"), str(self.folder))
+            made.append(self)
+
+        def runs(self):
+            """The pid of each process that has started the job."""
+            return [int(path.stem) for path in self.folder.glob("*.pid")]
+
+        def reached(self):
+            until(self.runs)
+            return self
+
+        def open(self):
+            (self.folder / "open").touch()
+            return self.future
+
+    made = []
+    yield Gate
+    for gate in made:
+        gate.open()
 
 
 @pytest.fixture(scope="session")

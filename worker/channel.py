@@ -59,8 +59,10 @@ class Channel:
         with self._lock:
             if self._open():
                 parts = [event.header, *event.buffers]
-                self._spend(payload.size_of(parts))
+                self._await_credit()
                 self._tell(payload.EVENT, self._hand_over(parts, "an event"))
+                # Only now: this comes back once the event has been read, which its chunks must not wait for.
+                self._credit -= payload.size_of(parts) + payload.NOTE_BYTES
 
     def printed(self, stream: int, text: str) -> None:
         step = min(_PRINTED_CHARACTERS, self._connection.limits.header_bytes // 16)
@@ -137,9 +139,12 @@ class Channel:
                 self._tell(payload.CHUNK, data=chunk)
         return payload.size_of(parts)
 
-    def _spend(self, size: int) -> None:
+    def _await_credit(self) -> None:
         while self._credit <= 0:
             self._await(payload.CREDIT)
+
+    def _spend(self, size: int) -> None:
+        self._await_credit()
         self._credit -= size + payload.NOTE_BYTES
 
     def _tell(self, *note: Any, data: Any = None) -> None:
