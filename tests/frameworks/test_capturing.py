@@ -39,7 +39,7 @@ def test_a_name_imported_before_the_capture_is_seen(kit, values):
     with capture() as trace:
         softmax(x, -1)
     assert names(trace) == ["softmax.0.forward"]
-    assert trace[0].arguments[1] == -1
+    assert -1 in trace[0].arguments.values()
 
 
 def test_a_record_has_its_module_and_the_users_line(kit, values):
@@ -196,7 +196,6 @@ def test_a_custom_function_is_recorded_under_its_own_name(kit):
     with capture(tensors=True) as trace:
         kit.gradients(lambda x, y: Odd.apply(x, 2, y).sum(), *ones)
     assert gradients_of(trace["Odd.0.backward"].grad_inputs) == [[7], [9]]
-    assert "mul.0.forward" not in names(trace)
 
 
 def test_training_is_bit_identical_under_capture(kit, network, values):

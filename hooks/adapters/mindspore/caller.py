@@ -10,16 +10,17 @@ import mindspore as ms
 from mindspore.ops.auto_generate import as_strided_op
 
 from opscope.hooks.adapters.caller import Caller, NoBackward
-from opscope.hooks.adapters.mindspore.tensors import DTYPES
-from opscope.hooks.adapters.mindspore.vjp import forward_and_backward
+from opscope.hooks.adapters.mindspore import vjp
 
-_NO_DERIVATIVE = re.compile("bprop not defined|bprop function is not defined", re.IGNORECASE)
+_NO_KERNEL = re.compile(
+    r"The kernel \w+ unregistered|Create kernelmod for op \w+ failed|Unsupported op \[\w+\] on"
+)
+_NO_DERIVATIVE = re.compile(r"bprop (function )?(is )?not defined")
 
 
 class MindSporeCaller(Caller):
-    def constant(self, text: str, parameter: str) -> Any:
-        prefix, _, name = text.rpartition(".")
-        return DTYPES.get(name, text) if prefix in ("mindspore", "ms", "mstype") else text
+    def lacks_kernel(self, error: Exception) -> bool:
+        return bool(_NO_KERNEL.search(str(error)))
 
     def seed(self, seed: int) -> None:
         seed %= 1 << 32
@@ -29,28 +30,19 @@ class MindSporeCaller(Caller):
     def view(self, storage: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         return as_strided_op(storage, tuple(shape), tuple(strides), offset)
 
-    def with_backward(
-        self, forward: Callable[..., list[Any]], tensors: Sequence[Any], weigh: Callable[[Any], Any]
-    ) -> Callable[[], list[Any]]:
-        def weigh_if_float(_: int, output: Any) -> Any:
-            return weigh(output) if output.is_floating_point() or output.is_complex() else None
-
-        def differentiable(*leaves: Any) -> list[Any]:
-            outputs = forward(*leaves)
-            if not any(output.is_floating_point() or output.is_complex() for output in outputs):
-                raise NoBackward("no output has a gradient")
-            return outputs
-
-        def call() -> list[Any]:
-            try:
-                outputs, gradients = forward_and_backward(differentiable, tensors, weigh_if_float)
-            except RuntimeError as error:
-                if _NO_DERIVATIVE.search(str(error)):
-                    raise NoBackward(str(error).strip().splitlines()[0]) from error
-                raise
-            return [*outputs, *gradients]
-
-        return call
+    def gradients(
+        self,
+        forward: Callable[[list[Any]], list[Any]],
+        tensors: list[Any],
+        wanted: Sequence[bool],
+        weigh: Callable[[int, Any], Any],
+    ) -> list[Any]:
+        try:
+            return vjp.gradients(forward, tensors, wanted, weigh)
+        except RuntimeError as error:
+            if _NO_DERIVATIVE.search(str(error)):
+                raise NoBackward(str(error).strip().splitlines()[0]) from error
+            raise
 
 
 ADAPTER = MindSporeCaller()

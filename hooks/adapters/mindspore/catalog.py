@@ -108,7 +108,10 @@ def primitive_op(cls: type) -> Op | None:
     if not is_mindspores(cls):
         return custom_op(cls)
     name = re.sub(r"^_Pyboost|(Ext)?(View)?(Prim)?$", "", cls.__name__)
-    name = _function_names().get(name.lower()) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    name = (
+        _function_names().get(name.lower())
+        or re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", name).lower()
+    )
     return _op(name, f"{cls.__module__}.{cls.__qualname__}", cls.__module__)
 
 

@@ -17,7 +17,10 @@ from typing import Any, Protocol
 
 from mindspore.graph.api import _pynative_executor as executor
 
-Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Handler = Callable[[Function, Args, Kwargs], Any]
 """Is given the function as it was, and a call's arguments."""
 
 

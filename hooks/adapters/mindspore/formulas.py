@@ -50,6 +50,16 @@ def _sparse_cross_entropy(primitive: Any, logits: Any, labels: Any) -> Any:
     return -ops.gather_elements(_log_softmax(logits), 1, labels.reshape(-1, 1)).mean()
 
 
+def _binary_cross_entropy(
+    primitive: Any, logits: Any, target: Any, weight: Any = None, positive_weight: Any = None
+) -> Any:
+    positive = target if positive_weight is None else target * positive_weight
+    losses = positive * _softplus(-logits) + (1 - target) * _softplus(logits)
+    losses = losses if weight is None else losses * weight
+    reduction = settings_of(primitive)["reduction"]
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
 def _moments(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
     mean = x.mean(axes, keep_dims=True)
     return mean, ops.square(x - mean).mean(axes, keep_dims=True)
@@ -92,7 +102,7 @@ def _average_pool(primitive: Any, x: Any) -> Any:
     kernel, strides = (_per_axis(settings[name], len(lengths)) for name in ("kernel_size", "strides"))
     margins = _margins(settings, lengths, kernel, strides)
     index = _window_index(lengths, kernel, strides, margins, [1] * len(lengths))
-    counts_padding = settings["pad_mode"].lower() == "pad" and settings["count_include_pad"]
+    counts_padding = settings.get("count_include_pad")
     counts = len(index) if counts_padding else (index < math.prod(lengths)).sum(0)
     return _gathered(x, index).sum(2) / ms.Tensor(np.float64(settings.get("divisor_override") or counts))
 
@@ -141,6 +151,7 @@ FORMULAS: dict[tuple[Any, str], Callable[..., Any]] = {
     (ops, "log_softmax"): _log_softmax,
     (ops.AvgPool, "__call__"): _average_pool,
     (ops.AvgPool3D, "__call__"): _average_pool,
+    (ops.BCEWithLogitsLoss, "__call__"): _binary_cross_entropy,
     (ops.BatchNorm, "__call__"): _batch_norm,
     (ops.Conv2D, "__call__"): _convolution,
     (ops.Conv3D, "__call__"): _convolution,

@@ -11,6 +11,7 @@ from mindspore._c_expression import TensorPy
 from mindspore.graph.api import _pynative_executor as executor
 
 from opscope.hooks import boundary
+from opscope.hooks.adapters.mindspore.tensors import can_have_gradient
 from opscope.hooks.backward import Backward
 from opscope.hooks.boundary import Tap
 
@@ -25,7 +26,7 @@ class Inputs:
         self._edges: dict[tuple[int, int], Tap] = {}
         self._nodes = []  # A node's id is its address, which a write must not free for another.
         for position, tensor in enumerate(tensors):
-            if isinstance(tensor, TensorPy) and (node := tensor._grad_node) is not None:
+            if can_have_gradient(tensor) and (node := tensor._grad_node) is not None:
                 self._edges.setdefault((node._unique_id(), tensor._output_index), Tap(position))
                 self._nodes.append(node)
         # MindSpore does not tell its next sequence number. A view that nobody uses draws one, and saves nothing.
@@ -39,15 +40,10 @@ def watch_backward(inputs: Inputs, outputs: list[Any], backward: Backward) -> bo
     ends = [
         (node, tensor._output_index, Tap(position))
         for position, tensor in enumerate(outputs)
-        if _can_have_gradient(tensor) and (node := tensor._grad_node) is not None and not node.is_leaf()
+        if can_have_gradient(tensor) and (node := tensor._grad_node) is not None and not node.is_leaf()
     ]
     end = max((node._sequence_nr() + 1 for node, _, _ in ends), default=0)
     return boundary.watch(_Graph(inputs.first, end), ends, inputs.at, backward)
-
-
-def _can_have_gradient(tensor: Any) -> bool:
-    """MindSpore gives integers and flags a node too."""
-    return isinstance(tensor, TensorPy) and (tensor.is_floating_point() or tensor.is_complex())
 
 
 class _Graph(boundary.Graph):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import mindspore as ms
+import numpy as np
 from mindspore._c_expression import TensorPy
 from mindspore.common.recompute import _StopRecomputationError
 from mindspore.communication.management import GlobalComm, get_rank
@@ -21,9 +22,10 @@ from opscope.hooks.adapters.mindspore import catalog, graph, routes
 from opscope.hooks.adapters.mindspore.runtime import ADAPTER as RUNTIME
 from opscope.hooks.adapters.mindspore.runtime import device_of
 from opscope.hooks.adapters.mindspore.tensors import ADAPTER as TENSORS
+from opscope.hooks.adapters.mindspore.tensors import can_have_gradient
 from opscope.hooks.arguments import Constant
 from opscope.hooks.patch import Patch
-from opscope.hooks.record import Entry
+from opscope.hooks.record import Entry, memory_order
 from opscope.hooks.recorder import Recorder, running_recorder
 
 if TYPE_CHECKING:
@@ -37,9 +39,8 @@ class MindSporeInterceptor(Interceptor):
 
     def describe(self, tensor: Any) -> Entry:
         dtype = str(TENSORS.dtype_name(tensor.dtype))
-        return Entry(
-            tensor.shape, tuple(tensor.stride()), dtype, device_of(tensor.device), tensor._requires_grad
-        )
+        requires_grad = tensor._requires_grad and can_have_gradient(tensor)
+        return Entry(tensor.shape, tuple(tensor.stride()), dtype, device_of(tensor.device), requires_grad)
 
     def host_array(self, tensor: Any) -> NDArray[Any] | None:
         if (
@@ -47,9 +48,13 @@ class MindSporeInterceptor(Interceptor):
         ):  # Reading one that is not filled yet would draw its random values.
             return None
         try:
-            return TENSORS.to_numpy(tensor)
+            array = TENSORS.to_numpy(tensor)
         except ValueError:
             return None
+        if tensor.is_contiguous():
+            return array
+        order = memory_order(tensor.stride())  # MindSpore has copied it into row-major order.
+        return np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
 
     def kind_of(self, tensor: Any) -> str:
         return "uninitialised" if tensor.has_init else str(tensor.dtype)

@@ -3,31 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import ops
 from mindspore.ops.auto_generate import pyboost_inner_prim
 
-from opscope.hooks.adapters.mindspore.detours import Detour, Detours, Handler, Synchronous, detour
+from opscope.hooks.adapters.mindspore import vjp
+from opscope.hooks.adapters.mindspore.caller import ADAPTER as CALLER
+from opscope.hooks.adapters.mindspore.detours import (
+    Args,
+    Detour,
+    Detours,
+    Function,
+    Kwargs,
+    Synchronous,
+    detour,
+)
 from opscope.hooks.adapters.mindspore.formulas import FORMULAS
 from opscope.hooks.adapters.mindspore.naming import ADAPTER as NAMING
 from opscope.hooks.adapters.mindspore.tensors import ADAPTER as TENSORS
 from opscope.hooks.adapters.mindspore.trust import computes_in_float64
-from opscope.hooks.adapters.mindspore.vjp import forward_and_backward
 from opscope.hooks.adapters.replayer import NO_KERNEL, OPAQUE, RANDOM, NoReference, Replayer, named
 from opscope.hooks.arguments import Constant, fill, leaves
 from opscope.hooks.judge.op_table import Traits, traits_of
 from opscope.hooks.op_call import OpCall, Results
 
-IMPRECISE = "float64 kernel is only float32-accurate"
+IMPRECISE = "float64 kernel computes in float32"
 
-_LACKS_KERNEL = re.compile(r"unregistered|kernelmod|unsupported op|float64|double", re.IGNORECASE)
+_REFUSES_FLOAT64 = re.compile("float64|double", re.IGNORECASE)
 _WIDER = {
     ms.float16: ms.float64,
     ms.bfloat16: ms.float64,
@@ -40,6 +51,13 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "group_norm": {"ignored": (1, 2)},
     "layer_norm": {"ignored": (1, 2)},
     "rms_norm": {"ignored": (1,)},
+    "one_hot": {"moves": True},
+}
+# MindSpore's float32 exp and tanh are polynomials, off by up to 3e-6 and 1e-4. The judge allows about ten
+# times the noise that it sees in a replay.
+_LEAST_NOISE = {
+    **dict.fromkeys(("exp", "elu", "selu", "softmax", "log_softmax", "logsumexp", "cross_entropy"), 4e-7),
+    "tanh": 1.2e-5,
 }
 
 
@@ -51,38 +69,36 @@ class MindSporeReplayer(Replayer):
         name = NAMING.ops.get(call.op, call.op)
         return replace(traits_of(name), drops=False, **_SPECIAL.get(name, {}))
 
-    def resolve(self, call: OpCall) -> Callable[..., Any]:
+    def resolve(self, call: OpCall) -> Function:
         found = named(call)
         if not inspect.isclass(found):
             return found  # type: ignore[no-any-return]
-        if found is ops.Custom or not (
-            issubclass(found, ops.Primitive) or found in vars(pyboost_inner_prim).values()
-        ):
+        is_primitive = issubclass(found, ops.Primitive) or found.__module__ == pyboost_inner_prim.__name__
+        if found is ops.Custom or not is_primitive:
             raise NoReference(OPAQUE)
         return lambda *args, **settings: found(**settings)(*args)
 
-    def replay(self, function: Callable[..., Any], call: OpCall, *, wide: bool, noise: float = 0) -> Results:
-        def run(call: OpCall) -> Results:
-            return _run(function, call, wide)
-
+    def replay(self, function: Function, call: OpCall, *, wide: bool, noise: float = 0) -> Results:
+        run = partial(_run, function, wide=wide)
         try:
             with _REPLAYING, _IN_FLOAT64 if wide else contextlib.nullcontext():
-                if wide and not noise:
+                if noise:
+                    return _with_noise(run, call, max(noise, _LEAST_NOISE.get(call.op, 0)))
+                if wide:
                     self._require_precision(run, call)
                 return run(call)
         except (RuntimeError, TypeError) as error:
-            if _LACKS_KERNEL.search(str(error)):
+            if CALLER.lacks_kernel(error) or _REFUSES_FLOAT64.search(str(error)):
                 raise NoReference(NO_KERNEL, str(error).strip().partition("\n")[0][:300]) from error
             raise
 
     def _require_precision(self, run: Callable[[OpCall], Results], call: OpCall) -> None:
-        if {"float32", "float64", "complex64", "complex128"}.isdisjoint(call.output_dtypes):
+        traits = self.traits(call)
+        # Float32 is enough to judge 16 bits, or a choice among values.
+        if traits.moves or traits.ties or {"float16", "bfloat16"}.issuperset(call.output_dtypes):
             return
-        key = (
-            call.function,
-            call.backward,
-            *(leaf for leaf in leaves(call.template) if isinstance(leaf, str)),
-        )
+        modes = (leaf for leaf in leaves(call.template) if isinstance(leaf, str))
+        key = (call.function, call.backward, *modes)
         precise = self._precise.get(key)
         if precise is None and (precise := computes_in_float64(run, call)) is not None:
             self._precise[key] = precise
@@ -90,45 +106,55 @@ class MindSporeReplayer(Replayer):
             raise NoReference(IMPRECISE)
 
 
-def _run(function: Callable[..., Any], call: OpCall, wide: bool) -> Results:
+def _run(function: Function, call: OpCall, wide: bool) -> Results:
     def resolve(constant: Constant) -> Any:
-        value = TENSORS.dtype_of(constant.name)
-        return _widened(value) if wide else value
+        dtype = TENSORS.dtype_of(constant.name)
+        return _widened(dtype) if wide else dtype
 
     def forward(tensors: list[Any]) -> list[Any]:
-        args, kwargs = fill(
-            call.template, [tensors[call.repeats.get(n, n)] for n in range(len(tensors))], resolve
-        )
-        args, kwargs = (
-            [_on_cpu(value) for value in args],
-            {name: _on_cpu(value) for name, value in kwargs.items()},
-        )
-        returned = [leaf for leaf in leaves(function(*args, **kwargs)) if TENSORS.is_tensor(leaf)]
-        return returned or [tensors[position] for position in call.changes]
+        if call.backward:  # Autograd refuses to write to a leaf.
+            tensors = [tensor * 1 if n in call.changes else tensor for n, tensor in enumerate(tensors)]
+        args, kwargs = fill(call.template, [tensors[call.repeats.get(n, n)] for n in positions], resolve)
+        result = function(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in kwargs.items()})
+        return [leaf for leaf in leaves(result) if TENSORS.is_tensor(leaf)] or [
+            tensors[n] for n in call.changes
+        ]
 
     tensors = [TENSORS.from_numpy(array) for array in call.inputs]
-    if call.grad_outputs is None:
-        for position in call.changes:  # The optimizers' primitives write to nothing else.
-            tensors[position] = ms.Parameter(tensors[position], requires_grad=False)
+    positions = range(len(tensors))
+    if (weights := call.grad_outputs) is None:
+        for n in call.changes:  # The optimizers' primitives write to nothing else.
+            tensors[n] = ms.Parameter(tensors[n], requires_grad=False)
         outputs = [TENSORS.to_numpy(output) for output in forward(tensors)]
-        return Results(outputs, {position: TENSORS.to_numpy(tensors[position]) for position in call.changes})
-
-    wanted = [n for n, flag in enumerate(call.requires_grad) if flag and n not in call.repeats]
-    weights = call.grad_outputs
-
-    def from_leaves(*sources: Any) -> list[Any]:
-        given = {
-            n: source * 1 if n in call.changes else source for n, source in zip(wanted, sources, strict=True)
-        }
-        return forward([given.get(n, tensor) for n, tensor in enumerate(tensors)])
+        return Results([*outputs], {n: TENSORS.to_numpy(tensors[n]) for n in call.changes})
 
     def weigh(position: int, output: Any) -> Any:
         weight = weights[position]
         return None if weight is None else TENSORS.from_numpy(weight).to(output.dtype)
 
-    _, gradients = forward_and_backward(from_leaves, [tensors[n] for n in wanted], weigh)
-    found = dict(zip(wanted, map(TENSORS.to_numpy, gradients), strict=True))
-    return Results([found.get(n) for n in range(len(tensors))])
+    wanted = [call.requires_grad[n] and n not in call.repeats for n in positions]
+    found = vjp.gradients(forward, tensors, wanted, weigh)
+    return Results([None if gradient is None else TENSORS.to_numpy(gradient) for gradient in found])
+
+
+def _with_noise(run: Callable[[OpCall], Results], call: OpCall, size: float) -> Results:
+    """Scales what the op saves for its backward, or else its results, as storing them in a narrow dtype could."""
+    # Seeded by the judge's jitter, so that the same call always gets the same verdict.
+    generator = np.random.default_rng([zlib.crc32(array.tobytes()) for array in call.inputs])
+
+    def noisy(array: Any) -> Any:
+        if array is None or array.dtype.kind not in "fc":
+            return array
+        return np.asarray(array * generator.choice((1 - size, 1 + size), array.shape), array.dtype)
+
+    def unpack(saved: Any) -> Any:
+        return TENSORS.from_numpy(noisy(TENSORS.to_numpy(saved)))
+
+    if call.backward:
+        with ms.saved_tensors_hooks(ops.stop_gradient, unpack):
+            return run(call)
+    results = run(call)
+    return replace(results, outputs=[noisy(output) for output in results.outputs])
 
 
 def _on_cpu(value: Any) -> Any:
@@ -139,19 +165,19 @@ def _widened(value: Any) -> Any:
     return _WIDER.get(value, value) if isinstance(value, ms.Type) else value
 
 
-def _cast_wide(cast: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _cast_wide(cast: Function, args: Args, kwargs: Kwargs) -> Any:
     """Many of MindSpore's composite ops cast to float32 on their way, whatever they were given."""
     return cast(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})
 
 
-def _refuse_random(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _refuse_random(call: Function, args: Args, kwargs: Kwargs) -> Any:
     """Old random ops keep a hidden state, and new ones begin by advancing a generator."""
     if args[0].name == "Generator" or args[0].attrs.get("side_effect_hidden"):
         raise NoReference(RANDOM)
     return call(*args, **kwargs)
 
 
-def _by_formula(formula: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _by_formula(formula: Function, _: Function, args: Args, kwargs: Kwargs) -> Any:
     return formula(*args, **kwargs)
 
 
@@ -159,8 +185,7 @@ def _float64_detours() -> Iterator[Detour]:
     yield detour(ops.Cast, "__call__", _cast_wide)
     yield detour(ms.Tensor, "to", _cast_wide)
     for (owner, name), formula in FORMULAS.items():
-        handler: Handler = functools.partial(_by_formula, formula)
-        yield detour(owner, name, handler)
+        yield detour(owner, name, partial(_by_formula, formula))
 
 
 _REPLAYING = Detours(lambda: [Synchronous(), detour(ops.Primitive, "__call__", _refuse_random)])

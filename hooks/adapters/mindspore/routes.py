@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -19,14 +19,18 @@ from mindspore.graph import api, jit_trace
 from opscope.hooks.adapters import adapter
 from opscope.hooks.adapters.interceptor import Interceptor, Op
 from opscope.hooks.adapters.mindspore import catalog
-from opscope.hooks.adapters.mindspore.detours import Detour, Detours, Synchronous, detour
+from opscope.hooks.adapters.mindspore.detours import (
+    Args,
+    Detour,
+    Detours,
+    Function,
+    Kwargs,
+    Synchronous,
+    detour,
+)
 from opscope.hooks.adapters.mindspore.primitives import settings_of
 from opscope.hooks.forward import describe_error
 from opscope.hooks.recorder import Recorder, running_recorder
-
-Function = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 _executor = api._pynative_executor
 _LOWERED = {MixedPrecisionType.FP16: ms.float16, MixedPrecisionType.BF16: ms.bfloat16}

@@ -23,6 +23,12 @@ DTYPES = {
     )
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_INEXACT = frozenset(dtype for name, dtype in DTYPES.items() if "float" in name or "complex" in name)
+
+
+def can_have_gradient(value: object) -> bool:
+    """MindSpore gives integers and flags a place in the graph too, and a gradient that means nothing."""
+    return isinstance(value, TensorPy) and value.dtype in _INEXACT
 
 
 class MindSporeTensors(Tensors):

@@ -57,10 +57,8 @@ class MindSporeTimer(Timer):
         yield
         report(ms.runtime.max_memory_allocated() - before)
 
-    def save(self, value: Any) -> Iterable[Saved]:
-        if isinstance(value, ms.nn.Cell):
-            return [_SavedTensor(tensor) for tensor in (*value.get_parameters(), *value.buffers())]
-        return [_SavedTensor(value)] if TENSORS.is_tensor(value) else []
+    def save(self, tensor: Any) -> Iterable[Saved]:
+        return [_SavedTensor(tensor)]
 
 
 ADAPTER = MindSporeTimer()

@@ -3,35 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import mindspore as ms
 from mindspore.graph.api import _pynative_executor as executor
 
+from opscope.hooks.adapters.caller import NoBackward
+from opscope.hooks.adapters.mindspore.tensors import can_have_gradient
 
-def forward_and_backward(
-    forward: Callable[..., Sequence[Any]], tensors: Sequence[Any], weigh: Callable[[int, Any], Any]
-) -> tuple[list[Any], list[Any]]:
-    """The outputs of `forward(*tensors)`, and a gradient for each of `tensors`.
 
-    `weigh(position, output)` gives the gradient to send back through an output, or None to leave it unused.
-    """
-    outputs: list[Any] = []
+def gradients(
+    forward: Callable[[list[Any]], list[Any]],
+    tensors: list[Any],
+    wanted: Sequence[bool],
+    weigh: Callable[[int, Any], Any],
+) -> list[Any]:
+    """As `Caller.gradients`. `weigh` may also give None, for an output that is not used."""
     weights: list[Any] = []
 
     def used(*leaves: Any) -> Any:
-        outputs.extend(forward(*leaves))
-        with ms._no_grad():
-            weighed = [(output, weigh(position, output)) for position, output in enumerate(outputs)]
-        weights.extend(weight for _, weight in weighed if weight is not None)
-        ends = tuple(output for output, weight in weighed if weight is not None)
-        return ends[0] if len(ends) == 1 else ends
+        ends = []
+        for position, output in enumerate(forward(_merged(leaves, tensors, wanted))):
+            with ms._no_grad():
+                weight = weigh(position, output) if can_have_gradient(output) else None
+            if weight is not None:
+                ends.append(output)
+                weights.append(weight)
+        if not ends:
+            raise NoBackward("no output has a gradient")
+        return ends[0] if len(ends) == 1 else tuple(ends)
 
     try:
-        _, backward = ms.vjp(used, *tensors)
-        gradients = list(backward(*weights))
+        _, backward = ms.vjp(used, *compress(tensors, wanted))
+        found = backward(*weights)
         executor.sync()
     except BaseException:
         executor.clear_res()  # Or the next op would join the graph that was left half made.
         raise
-    return outputs, gradients
+    return _merged(found, [None] * len(tensors), wanted)
+
+
+def _merged(chosen: Sequence[Any], others: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    remaining = iter(chosen)
+    return [next(remaining) if flag else other for other, flag in zip(others, wanted, strict=True)]
