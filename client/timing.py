@@ -77,9 +77,9 @@ class Timing:
     def warnings(self) -> list[str]:
         """Reasons not to trust the median."""
         found = []
-        if self.iqr > _LARGE_SPREAD * self.median:
+        if self.iqr > _LARGE_SPREAD * self.median > 0:
             found.append(
-                f"the spread is large: the IQR is {duration(self.iqr)} on a median of {duration(self.median)}. "
+                f"the spread is large: the IQR is {self.iqr / self.median:.0%} of the median. "
                 "Something else may be using the host or the device, or the calls do different work."
             )
         if not self.settled:

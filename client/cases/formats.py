@@ -98,7 +98,8 @@ class JUnit(Format):
                 f' skipped="{counts["skip"] + counts["unchecked"]}"'
                 f' time="{sum(result.seconds or 0 for result in final):.3f}"'
             )
-        return f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites{totals}>\n<testsuite name="opscope"{totals}>\n'
+        declaration = '<?xml version="1.0" encoding="utf-8"?>'
+        return f'{declaration}\n<testsuites{totals}>\n<testsuite name="opscope"{totals}>\n'
 
     def entry(self, result: Result) -> str:
         names = {"classname": printable(Path(result.table).stem), "name": printable(result.name)}

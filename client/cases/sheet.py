@@ -68,7 +68,7 @@ def _is_header(cells: Iterable[str]) -> bool:
 
 def _is_comment(cells: list[str]) -> bool:
     """`#12` may be a case's name, where `# 12` is not."""
-    return cells[0].startswith("# ") or (cells[0].startswith("#") and not any(cells[1:]))
+    return cells[0].startswith("# ") or (cells[0].startswith(("#", "```")) and not any(cells[1:]))
 
 
 def _check_size(size: int) -> None:

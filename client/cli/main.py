@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # What follows `--` belongs to the user's script or to sbatch, and argparse must not read it.
     cut = words.index("--") if "--" in words else len(words)
     words, passed_on = words[:cut], words[cut + 1 :]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell is no error.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = _parser(words[0] if words else None).parse_args(words)
         arguments.passed_on = passed_on

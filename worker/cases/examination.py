@@ -57,11 +57,11 @@ class Examination:
         }
 
     def _without_dropout(self, call: OpCall) -> OpCall:
-        if self._yardstick and not self._case.reference and provides(call.framework, Replayer):
-            if steady := adapter(call.framework, Replayer).without_dropout(call):
-                self._notes.append("checked with its dropout off")
-                return steady
-        return call
+        if self._case.reference or not provides(call.framework, Replayer):
+            return call
+        if steady := adapter(call.framework, Replayer).without_dropout(call):
+            self._notes.append("checked with its dropout off")
+        return steady or call
 
     def _check(self, run: Run, planned: OpCall) -> OpCall:
         call, got = run(planned)
