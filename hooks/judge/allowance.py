@@ -52,14 +52,20 @@ class Allowance:
     def of(self, expected: Array, spread: Array | None) -> Array:
         """The allowance of each element of some rows."""
         allowed: Array = np.abs(expected).astype(np.float64, copy=False)
-        floor = self.absolute + self.neighbours * _row_size(allowed) if self.neighbours else self.absolute
+        floor: Array | float = self.absolute
+        if self.neighbours:
+            sizes, ordinary = _row_sizes(allowed), None
+            if not sizes.max() < -MASK_LEVEL / expected.shape[1] ** 0.5:
+                ordinary = np.isfinite(expected) & (expected.real > MASK_LEVEL)
+                sizes = _row_sizes(allowed, ordinary)
+            floor += self.neighbours * sizes
+            if spread is not None:
+                # A few replays may by chance leave one element still. Its row tells what it could have done.
+                spread = np.maximum(spread, _row_sizes(spread, ordinary) / 2)
         allowed *= self.relative
         allowed += floor
         if spread is not None:
-            # A few replays may by chance leave one element still. Its row tells what it could have done.
-            allowed += self.spreads * self.slack * (
-                np.maximum(spread, _row_size(spread) / 2) if self.neighbours else spread
-            )
+            allowed += self.spreads * self.slack * spread
         return allowed
 
 
@@ -144,15 +150,12 @@ def _distance(got: Array, expected: Array) -> Array:
     return distance
 
 
-def _row_size(sizes: Array) -> Array:
-    """The root mean square of each row, without the masks and the NaNs among its elements."""
-    squares = np.einsum("ij,ij->i", sizes, sizes)
-    if not squares.max() < MASK_LEVEL**2:
-        typical = np.quantile(np.nan_to_num(sizes[:, :256]), 0.1, axis=1, keepdims=True)
-        sizes = np.where(sizes < np.maximum(-MASK_LEVEL * 0.9, typical * 1e3), sizes, 0)
-        squares = np.nan_to_num(np.einsum("ij,ij->i", sizes, sizes), posinf=0)
-    size: Array = np.sqrt(squares / sizes.shape[1])[:, None]
-    return size
+def _row_sizes(rows: Array, chosen: Array | None = None) -> Array:
+    """The root mean square of each row, as a column. Elements that are not `chosen` count as 0."""
+    if chosen is not None:
+        rows = np.where(chosen, rows, 0)
+    sizes: Array = np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])[:, None]
+    return sizes if chosen is None else np.nan_to_num(sizes, posinf=0)
 
 
 def _sources(call: OpCall) -> list[Array]:
@@ -167,7 +170,7 @@ def _terms(call: OpCall, pair: Pair) -> float:
 
 def _typical(pair: Pair) -> float:
     sizes = np.abs(pair.sample[1])
-    sizes = sizes[sizes < -MASK_LEVEL * 0.9]
+    sizes = sizes[sizes < -MASK_LEVEL]
     return float(np.partition(sizes, sizes.size // 2)[sizes.size // 2]) if sizes.size else 0.0
 
 

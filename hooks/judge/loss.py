@@ -84,7 +84,7 @@ def _collapsed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
         message = f"values just below 1, such as decay rates, become exactly 1 in {dtype}"
         return message, np.where(pair.got == 1, 1 - pair.expected, 0)
     if (
-        not (low >= 16 or MASK_LEVEL * 0.9 < low <= high <= -16)
+        not (low >= 16 or MASK_LEVEL < low <= high <= -16)
         or not np.std(got - expected) > np.std(expected) / 5
     ):
         return None
@@ -103,7 +103,7 @@ def _absorbed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     if before.shape != pair.got.shape or before.dtype != pair.dtype:
         return None
     (got, expected), start = pair.sample, pair.sampled(before)
-    updated = (expected != start) & (start > MASK_LEVEL * 0.9)
+    updated = (expected != start) & (start > MASK_LEVEL)
     # A small branch beside a residual stream is ordinary. Weights and running totals are written in place.
     share = 0.5 if call.changes and not any(call.requires_grad[1:]) else 0.97
     if np.count_nonzero(updated) < _FEWEST or (lost := np.mean((got == start)[updated])) <= share:

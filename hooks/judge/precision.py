@@ -14,8 +14,8 @@ from opscope.hooks.judge.op_table import Traits
 from opscope.hooks.op_call import Array, OpCall, Results
 
 FLOAT32_EPS = 2.0**-23
-MASK_LEVEL = -1e4
-"""Values this low are taken for the stand-ins for -inf that attention masks use."""
+MASK_LEVEL = -9e3
+"""Values this low are taken for the stand-ins for -inf that attention masks use, from -10,000 down."""
 _TF32_EPS = 2.0**-9  # Twice its true spacing, since some hardware truncates to it.
 
 

@@ -41,7 +41,7 @@ class _Sample(NamedTuple):
 def pattern_of(pair: Pair, allowance: Allowance, eps: float, moves: Sequence[Array] = ()) -> Pattern:
     """The most suspect pattern in a pair's errors. `moves` are those of its sample under jitter."""
     got, expected = pair.sample
-    usable = np.isfinite(got) & np.isfinite(expected) & (expected != 0) & (expected > MASK_LEVEL * 1e4)
+    usable = np.isfinite(got) & np.isfinite(expected) & (expected != 0) & (expected > MASK_LEVEL)
     # Equal values round alike, so they count once.
     chosen = np.flatnonzero(usable)[np.unique(expected[usable], return_index=True)[1]]
     if chosen.size < _FEWEST or got.dtype.kind == "c":

@@ -113,6 +113,8 @@ def _run(function: Callable[..., Any], call: OpCall, device: str, wide: bool) ->
         (o, g) for o, g in zip(outputs, call.grad_outputs, strict=True) if g is not None and o.requires_grad
     ]
     wanted_sources = [source for source in sources if source.requires_grad]
+    if not wanted_sources or not flowing:
+        return Results([None] * len(sources))
     weights = [TENSORS.from_numpy(gradient).to(device, output.dtype) for output, gradient in flowing]
     gradients = iter(
         torch.autograd.grad([output for output, _ in flowing], wanted_sources, weights, allow_unused=True)

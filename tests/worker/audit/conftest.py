@@ -1,0 +1,37 @@
+import warnings
+
+import pytest
+import torch
+
+from opscope.client import Client, LocalCluster
+
+
+@pytest.fixture(scope="module")
+def audit():
+    """Audits in this process, so a test can change its kernels. The reference process is a real one."""
+    with LocalCluster("cpu:0", transport="inproc") as cluster, Client(cluster.address) as client:
+
+        def run(target, *args, **options):
+            torch.manual_seed(0)
+            return client.audit(target, args, **options)
+
+        yield run
+
+
+@pytest.fixture
+def replace_kernel():
+    """`replace_kernel(op, kernel)` makes `kernel(real, *args)` the CPU kernel of an ATen op."""
+    library = torch.library.Library("aten", "IMPL")
+
+    def replace(op, kernel):
+        previous = torch.library.get_kernel(f"aten::{op}", "CPU")
+
+        def boxed(keys, *args, **kwargs):
+            return kernel(lambda *a, **k: previous.call_boxed(keys, *a, **k), *args, **kwargs)
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            library.impl(op, boxed, "CPU", with_keyset=True, allow_override=True)
+
+    yield replace
+    library._destroy()

@@ -1,0 +1,74 @@
+"""PyTorch's own kernels, on inputs that are hard to judge: ties, cancellation, layouts and mixed dtypes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+
+def through_many_ops(dtype):
+    x = torch.randn(4, 6, 8, 8).to(dtype).requires_grad_()
+    tied, matrix = x.round(), x.flatten(2)[0]
+    written = x * 1
+    written[:, 0] = x[:, 1]
+    results = [
+        *(x * x, x.mT.sum(1), x.var(1), x.logsumexp(-1), x.norm(dim=-1), x.cumprod(-1), x[:, [0, 0, 2]]),
+        *(tied.amax(1), tied.max(1).values, tied.sort().values, tied.median(), F.max_pool2d(tied, 3, 1)),
+        *(F.gelu(x - 6), F.softplus(x * 9), F.elu(x / 1000), F.log_softmax(x * 40, -1), (x + 0.1).floor()),
+        *(torch.einsum("ik,jk->ij", matrix, matrix), x.expand(2, *x.shape), written.relu_(), x.double()),
+        F.conv2d(x.contiguous(memory_format=torch.channels_last), x[:3, :, :3, :3]),
+        F.batch_norm(F.conv2d(x, x[:, :, :3, :3], x[:, 0, 0, 0]), None, None, training=True),
+        F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        F.interpolate(x, scale_factor=1.7, mode="bicubic"),
+        checkpoint(lambda y: F.scaled_dot_product_attention(y, y, y, dropout_p=0.2), x, use_reentrant=False),
+        x[:0],
+    ]
+    torch.autograd.backward(results, [torch.randn_like(result) for result in results])
+    return x > 0.1, x.argmax(), x.view(torch.int8), torch.add(x.detach(), 0.3, out=torch.zeros(x.shape))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_correct_kernels_pass_and_are_all_checked(audit, dtype):
+    report = audit(through_many_ops, dtype)
+    assert [finding for finding in report.findings if finding.kind == "wrong"] == []
+    assert {unchecked.op for unchecked in report.unchecked} == {"randn", "randn_like"}
+
+
+def test_a_decomposition_may_have_other_signs_but_not_other_values(audit, replace_kernel):
+    def step():
+        torch.linalg.svd(torch.randn(6, 6))
+
+    def kernel(real, *args, **kwargs):
+        left, values, right = real(*args, **kwargs)
+        return -left, values * factor, -right
+
+    replace_kernel("_linalg_svd", kernel)
+    factor = 1
+    assert audit(step).findings == []
+    factor = 1.001
+    assert [finding.worst.position for finding in audit(step).findings] == [1]
+
+
+def test_another_choice_among_ties_is_right_forward_and_backward(audit, replace_kernel):
+    def last_of_equals(real, x, dim, keepdim=False):
+        values, indices = real(x.flip(dim), dim, keepdim)
+        return values, x.shape[dim] - 1 - indices
+
+    replace_kernel("max.dim", last_of_equals)
+    report = audit(lambda: torch.randn(9, 30).sign().requires_grad_().max(1).values.sum().backward())
+    assert report.findings == []
+    assert "max" not in {unchecked.op for unchecked in report.unchecked}
+
+
+def test_dropout_reruns_change_neither_the_results_nor_the_random_state(audit, tmp_path):
+    def step(path):
+        torch.manual_seed(1)
+        x = torch.randn(1, 2, 5, 4, requires_grad=True)
+        lstm = torch.nn.LSTM(4, 4, num_layers=2, dropout=0.5)
+        lstm(F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)[0])[0].sum().backward()
+        torch.save((x.grad, torch.rand(4)), path)
+
+    step(tmp_path / "plain")
+    report = audit(step, tmp_path / "audited")
+    torch.testing.assert_close(torch.load(tmp_path / "audited"), torch.load(tmp_path / "plain"), rtol=0, atol=0)
+    assert not {"lstm", "scaled_dot_product_attention"} & {unchecked.op for unchecked in report.unchecked}
