@@ -67,6 +67,8 @@ class Packer:
     def __init__(self) -> None:
         self._contexts = Contexts()
         self._fixed: dict[Hashable, _Fixed] = {}
+        if (main := sys.modules["__main__"]).__name__ == "__mp_main__":  # In a child of multiprocessing.
+            cloudpickle.register_pickle_by_value(main)
 
     def pack(self, request: Request) -> Packed:
         target, args, kwargs, folder = request.target, request.args, request.kwargs, os.getcwd()

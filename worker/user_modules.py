@@ -52,7 +52,7 @@ class UserModules:
         self._mirrored = False
 
     def enter(self, digest: bytes, context: Context, lasting: bool) -> None:
-        """Makes a context's modules importable. Those of a stored value are `lasting`: later requests get them."""
+        """Makes a context's modules importable. A stored value's are `lasting`: later requests get them."""
         if digest not in self._digests:
             if len(self._digests) >= _MOST_CONTEXTS:
                 self._digests, self.targets = set(), {}

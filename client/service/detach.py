@@ -1,4 +1,4 @@
-"""Leaves a command running in the background once it is ready. Until then its errors are the user's to see."""
+"""Moves a command to the background once it is ready. Until then its errors are the user's to see."""
 
 from __future__ import annotations
 

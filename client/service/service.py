@@ -83,7 +83,7 @@ class Service(contextlib.ExitStack):
         self.callback(lambda: self._supervisor and stop_process(self._supervisor))
 
     def wait_until_ready(self, devices: Sequence[Device]) -> list[dict[str, Any]]:
-        """The workers, once those of `devices` and of the Slurm jobs have started. Pending jobs may be late."""
+        """The workers, once those of `devices` and of the Slurm jobs have started, or the jobs are late."""
         patience_ends = time.monotonic() + _PENDING_SECONDS
         while not self.stopping:
             workers: list[dict[str, Any]] = ask_status(self.address)["workers"]

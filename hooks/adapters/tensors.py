@@ -80,7 +80,7 @@ def tensors_of(value: object) -> Tensors | None:
 
 
 def tensors_owning(value: object) -> Tensors | None:
-    """The adapter of the framework that defines `value`'s class or a base of it: a module, say, or a dtype."""
+    """The adapter of the framework that defines `value`'s class or a base of it, as for a module."""
     for base in type(value).__mro__:
         framework = str(base.__module__).partition(".")[0]
         if provides(framework, Tensors):

@@ -160,7 +160,7 @@ def test_an_import_inside_a_closure_brings_its_module(write, imported):
 
 
 def test_code_runs_on_a_host_that_lacks_the_clients_files(one, write, monkeypatch):
-    source = "import inspect, pathlib, part\ndef f(): return inspect.getsource(f), pathlib.Path(__file__).read_text()"
+    source = "import inspect, part\ndef f(): return inspect.getsource(f), open(__file__).read()"
     files = [
         write("gone/job.py", source + "\ndef g(): part.fail()"),
         write("gone/part.py", "def fail(): 1 / 0"),
@@ -329,6 +329,27 @@ def test_a_name_among_the_arguments_arrives_as_its_function(client, write):
         return subprocess.run([sys.executable, "-I", "-c", program], input=data, capture_output=True).stdout
 
     assert client.run(in_another_process, Named("plain.py:f")) == b"2\n"
+
+
+def test_a_spawned_child_sends_functions_of_its_main_module(shared_cluster, write):
+    program = """
+        import multiprocessing, sys
+        from opscope.client import Client
+
+        def double(x):
+            import multiprocessing
+            return 2 * x
+
+        def child(address):
+            with Client(address) as client:
+                print(client.run(double, 1), client.run(lambda: double(2)))
+
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process(target=child, args=sys.argv[1:]).start()
+    """
+    command = [sys.executable, write("main.py", program), shared_cluster.address]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == "2 4\n", done.stderr
 
 
 def test_a_client_without_pytorch_gets_arrays(shared_cluster, write):
