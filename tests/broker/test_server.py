@@ -1,4 +1,6 @@
+import re
 import time
+from pathlib import Path
 
 import msgpack
 import pytest
@@ -6,7 +8,7 @@ import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opscope.broker import protocol
+from opscope.broker import payload, protocol
 from opscope.broker.connection import Lost, Rejected, shared_context
 from opscope.broker.limits import Limits
 
@@ -120,8 +122,8 @@ def test_a_worker_cannot_answer_twice_or_for_another(stage):
     (_, first, second), client = broker.host("cpu:0", "cpu:1"), broker.client()
     broker.submit(client, 1)
     ticket = first.expect(protocol.RUN)[1]
-    for worker, payload in [(second, b"forged"), (first, b"true"), (first, b"again")]:
-        worker.send((protocol.RESULT, ticket, False, payload))
+    for worker, answer in [(second, b"forged"), (first, b"true"), (first, b"again")]:
+        worker.send((protocol.RESULT, ticket, False, answer))
     assert client.expect(protocol.DONE)[3] == b"true"
     assert broker.status(client)["counters"]["done"] == 1
 
@@ -233,3 +235,11 @@ def test_the_time_that_a_payload_travels_does_not_count_against_the_timeout(stag
     assert broker.status(client)["workers"][0]["busy"]
     worker.send((protocol.CLOCK, ticket, True))
     assert failure(client)[1] == "deadline"
+
+
+def test_the_manual_gives_every_kind_and_note_its_number():
+    page = (Path(__file__).parents[2] / "docs/protocol.md").read_text()
+    documented = {name: int(number) for number, name in re.findall(r"(?m)^\| (\d+) `(\w+)`", page)}
+    known = vars(protocol) | vars(payload)
+    assert documented == {name: known[name] for name in documented}
+    assert len(documented) == protocol.LEAVING + 1 + payload.CREDIT + 1

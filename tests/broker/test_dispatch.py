@@ -1,0 +1,193 @@
+"""The promise, under any order of faults: each request is answered once, started at most once, and alone."""
+
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from opscope.broker import protocol
+from opscope.broker.dispatch import Dispatch
+from opscope.broker.hosts import Hosts, NotYet
+from opscope.broker.keys import Key
+from opscope.broker.limits import Limits
+from opscope.broker.peers import Peer
+
+NAMES = ["cpu:0", "cpu:1"]
+
+
+@dataclass
+class Process:
+    """A worker."""
+
+    spawn: int
+    peer: Peer | None = None
+    inbox: list = field(default_factory=list)
+    ticket: int = 0
+    busy: bool = False
+    ran: int = 0
+    failed_starts: int = 0
+    stopped: bool = False
+
+
+class World:
+    """Plays the client, the supervisor and the workers, and checks what the broker sends them."""
+
+    def __init__(self, remote):
+        self.key = Key("rack", "worker", "") if remote else None
+        self.dispatch = Dispatch(self.receive, Limits(), lambda: False, first_ticket=1)
+        self.hosts = Hosts(self.dispatch, lambda peer, reason: self.receive(peer, (protocol.DISMISS,)))
+        self.numbers = itertools.count(1)
+        self.client = self.peer("client")
+        self.processes = {name: Process(1) for name in NAMES}
+        self.submitted, self.cancelled, self.fresh = set(), set(), set()
+        self.answers, self.starts = Counter(), Counter()
+        self.register()
+        for name in NAMES:
+            self.join(name)
+
+    def peer(self, role):
+        return Peer(b"", next(self.numbers), self.key, role, {})
+
+    def register(self):
+        self.supervisor, self.leaving = self.peer("supervisor"), False
+        self.hosts.add_supervisor(
+            self.supervisor, {"id": "a", "host": "a", "devices": NAMES, "killable": True}
+        )
+
+    def receive(self, peer, message, data=None):
+        kind = message[0]
+        if kind in (protocol.DONE, protocol.FAILED):
+            self.answers[message[1]] += 1
+        elif kind == protocol.STOP and message[2] in (protocol.ANY_SPAWN, self.processes[message[1]].spawn):
+            self.processes[message[1]].stopped = True
+        for process in self.processes.values():
+            if process.peer is peer and kind == protocol.DISMISS:
+                process.peer = None
+            elif process.peer is peer and kind in (protocol.RUN, protocol.OFFER):
+                assert not process.busy
+                assert not process.stopped
+                assert all(waiting[0] != protocol.RUN for waiting in process.inbox)
+                process.inbox.append(message)
+        return not peer.gone
+
+    def submit(self, selector, timeout=math.inf, fresh=False):
+        self.submitted.add(id := next(self.numbers))
+        self.fresh |= {id} if fresh else set()
+        self.dispatch.submit(self.client, id, "", selector, timeout, fresh, 10, b"work")
+
+    def submit_fresh(self, name):
+        self.submit(name, fresh=True)
+
+    def submit_with_timeout(self, _):
+        self.submit("", timeout=0.5)
+
+    def cancel(self, name):
+        if ids := sorted(self.client.requests):
+            self.cancelled.add(id := ids[-NAMES.index(name)])
+            self.dispatch.cancel(self.client, id)
+
+    def join(self, name):
+        process, peer = self.processes[name], self.peer("worker")
+        if process.peer or process.busy or process.stopped:
+            return
+        details = {
+            "supervisor": "a",
+            "device": name,
+            "spawn": process.spawn,
+            "pid": 1,
+            "used": process.ran > 0,
+        }
+        try:
+            device = self.hosts.add_worker(peer, details)
+        except NotYet:
+            return
+        process.peer, process.inbox, process.failed_starts = peer, [], 0
+        self.hosts.start(device)
+
+    def advance(self, name, retire=False):
+        process = self.processes[name]
+        if process.busy:
+            process.busy = False
+            if process.peer:
+                self.dispatch.result(process.peer, process.ticket, retire, b"")
+        elif process.inbox and (message := process.inbox.pop(0))[0] == protocol.RUN:
+            process.ticket, process.busy, process.ran = message[1], True, process.ran + 1
+            self.starts[message[3]] += 1
+            assert message[3] not in self.fresh or process.ran == 1
+        elif process.peer and process.peer.device and process.peer.device.request:
+            self.dispatch.accept(process.peer, process.peer.device.request.ticket)
+
+    def poison(self, name):
+        self.advance(name, retire=True)
+
+    def die(self, name):
+        old = self.processes[name]
+        failed = 0 if old.peer or old.ran or old.stopped else old.failed_starts + 2
+        self.processes[name] = Process(old.spawn + 1, failed_starts=failed, stopped=self.leaving)
+        if old.peer:
+            old.peer.gone = True
+        end = {"cause": "died", "traceback": "", "signal": "", "exit_code": 1, "failed_starts": failed}
+        self.hosts.exited(self.supervisor, name, old.spawn, old.ticket, end)
+
+    def cut_off(self, name):
+        process = self.processes[name]
+        if peer := process.peer:
+            peer.gone, process.peer = True, None
+            self.hosts.lose_worker(peer)
+
+    def leave(self, _):
+        self.leaving = True
+        self.hosts.leaving(self.supervisor)
+
+    def restart_host(self, _):
+        self.hosts.lose_supervisor(self.supervisor)
+        self.processes = {name: Process(1) for name in NAMES}
+        self.register()
+
+    def tick(self, _):
+        self.dispatch.now += 0.3
+        self.hosts.tick()
+        self.dispatch.tick()
+
+    def recover(self):
+        for _ in range(6 * len(self.submitted) + 2):
+            for name in NAMES:
+                if self.processes[name].stopped:
+                    self.die(name)
+                self.join(name)
+                self.advance(name)
+            self.tick(None)
+            if self.leaving and self.dispatch.idle:
+                self.restart_host(None)
+
+
+STEPS = 3 * ["submit", "advance", "join", "tick"] + [
+    *(
+        "submit_fresh",
+        "submit_with_timeout",
+        "cancel",
+        "poison",
+        "die",
+        "die",
+        "cut_off",
+        "leave",
+        "restart_host",
+    )
+]
+
+
+@settings(max_examples=200)
+@given(st.booleans(), st.lists(st.sampled_from([*itertools.product(STEPS, NAMES)]), min_size=15, max_size=40))
+def test_every_request_ends_exactly_once(remote, steps):
+    world = World(remote)
+    for step, name in steps:
+        getattr(world, step)(name)
+    world.recover()
+    assert world.answers == Counter(world.submitted - world.cancelled)
+    assert set(world.starts.values()) <= {1}
+    assert world.dispatch.idle
+    assert world.dispatch.rotation.waiting == world.dispatch.queued_bytes == 0
+    assert all(device.worker for device in world.dispatch.devices)
