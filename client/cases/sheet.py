@@ -63,7 +63,7 @@ def _names(cells: list[str]) -> str:
 
 
 def _is_header(cells: Iterable[str]) -> bool:
-    return any(len(cell) < 40 and column_name(cell) == _KEY_COLUMN for cell in cells)
+    return any("api" in cell.casefold() and column_name(cell) == _KEY_COLUMN for cell in cells)
 
 
 def _is_comment(cells: list[str]) -> bool:

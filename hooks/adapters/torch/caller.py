@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import importlib
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -58,11 +59,14 @@ class TorchCaller(Caller):
         return isinstance(error, NotImplementedError) and str(error).startswith("Could not run '")
 
     def signatures(self, name: str, function: Callable[..., Any]) -> Sequence[Signature]:
-        found = [] if name.startswith("torch.ops.") else list(super().signatures(name, function))
-        if all(signature and signature[0].passed == "spread" for signature in found):
-            found += _registered(name, function)
+        if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            found = _registered(function)
+        else:
+            found = list(super().signatures(name, function))
+            if all(signature and signature[0].passed == "spread" for signature in found):
+                found += _built_in(getattr(function, "__name__", ""))
         return [
-            tuple(dataclasses.replace(p, differentiable=_differentiable(name, p.name)) for p in signature)
+            tuple(p if _differentiable(name, p.name) else replace(p, differentiable=False) for p in signature)
             for signature in found
         ]
 
@@ -122,19 +126,21 @@ def _differentiable(function: str, parameter: str) -> bool:
     return not (parameter.startswith("running_") or weighs_a_loss)
 
 
-def _registered(name: str, function: Callable[..., Any]) -> list[Signature]:
-    """The overloads in the dispatcher, for a function that has no Python signature."""
+def _registered(function: Any) -> list[Signature]:
+    """The overloads of an op of `torch.ops`."""
     if isinstance(function, torch._ops.OpOverload):
         schemas = [function._schema]
     else:
-        op = getattr(function, "_qualified_op_name", None) or f"aten::{getattr(function, '__name__', '')}"
-        schemas = torch._C._jit_get_schemas_for_operator(op)
-    if name.startswith("torch.ops."):
-        return [tuple(_parameter(argument, True) for argument in schema.arguments) for schema in schemas]
-    # Python has one `out` parameter in place of the overloads that write to their arguments.
+        schemas = torch._C._jit_get_schemas_for_operator(function._qualified_op_name)
+    return [tuple(_parameter(argument, True) for argument in schema.arguments) for schema in schemas]
+
+
+@functools.cache
+def _built_in(name: str) -> list[Signature]:
+    """The overloads behind a function that has no Python signature. One `out` stands for those that write."""
     return [
         (*(_parameter(argument, False) for argument in schema.arguments), _OUT)
-        for schema in schemas
+        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
         if not any(argument.is_out for argument in schema.arguments)
     ]
 
