@@ -37,11 +37,11 @@ class Graph(ABC):
     """Whether the engine runs all the call's nodes before those of any earlier call."""
 
     def key(self, node: Any) -> Hashable:
-        return node  # type: ignore[no-any-return]
+        return id(node)
 
     @abstractmethod
     def quiet(self) -> AbstractContextManager[object]:
-        """Inside it, arithmetic on gradients is neither recorded nor differentiated."""
+        """Inside it, arithmetic on gradients is not intercepted."""
 
     @abstractmethod
     def current_pass(self) -> Hashable:
@@ -113,9 +113,9 @@ def watch(
     watcher = _Watcher(graph, backward, len(hooked), len(nodes) > 1)
     for node, entering, exits, inner in hooked:
         if entering and backward.reads_early:
-            node.register_prehook(partial(watcher.before, entering))
+            node.register_prehook(partial(watcher.hook, _Watcher.before, entering))
             entering = None
-        node.register_hook(partial(watcher.after, entering, exits, inner))
+        node.register_hook(partial(watcher.hook, _Watcher.after, entering, exits, inner))
     return True
 
 
@@ -135,31 +135,32 @@ def _tell_repeats_apart(exits: Taps, backward: Backward) -> None:
 class _Watcher:
     """Gathers a pass's gradients from the hooks. Only they keep it alive, and it refers to no node."""
 
-    __slots__ = (
-        "_backward",
-        "_graph",
-        "_has_inside",
-        "_hooked",
-        "_inner",
-        "_left",
-        "_pass",
-        "_shares",
-        "_tainted",
-    )
+    _left = 0
+    """The hooks that have yet to fire in the running pass."""
+    _pass: Hashable = None
+    _passes_since_graph = 0
+    _shares: dict[int, Any]
+    _inner: dict[int, Any]
 
     def __init__(self, graph: Graph, backward: Backward, hooked: int, has_inside: bool) -> None:
         self._graph, self._backward = graph, backward
         self._hooked, self._has_inside = hooked, has_inside
-        self._left = 0
-        self._pass: Hashable = None
-        self._shares: dict[int, Any] = {}
-        self._inner: dict[int, Any] = {}
-        self._tainted = 0  # Counts the passes since the first one that built a graph.
 
-    def before(self, entering: dict[int, Tap], gradients: Sequence[Any]) -> None:
-        if self._start():
+    def hook(self, step: Callable[..., None], *args: Any) -> None:
+        recorder = self._backward.recorder
+        if recorder.takes_gradients:
+            self._pass_builds_graph = self._has_inside and self._graph.builds_graph()
             with self._graph.quiet():
-                self._take_outputs(entering, gradients)
+                recorder.at_work(step, self, *args)
+
+    def before(self, entering: dict[int, Tap], got: Sequence[Any]) -> None:
+        self._start()
+        for slot, (position, convert) in entering.items():
+            gradient = got[slot]
+            inner = self._inner.pop(position, None)
+            if gradient is not None and gradient is not inner:
+                gradient = gradient if inner is None else gradient - inner
+                self._backward.take_output(position, convert(gradient) if convert else gradient)
 
     def after(
         self,
@@ -169,65 +170,54 @@ class _Watcher:
         sent: Sequence[Any],
         got: Sequence[Any],
     ) -> None:
-        if not self._start():
-            return
-        with self._graph.quiet():
-            if entering:
-                self._take_outputs(entering, got)
-            for index, (position, convert) in exits:
-                if (gradient := sent[index]) is not None:
-                    _add(self._shares, position, convert(gradient) if convert else gradient)
-            for index, (position, _) in inner:
-                if sent[index] is not None:
-                    _add(self._inner, position, sent[index])
-            self._left -= 1
-            if not self._left:
-                self._finish()
-
-    def _start(self) -> bool:
-        graph, recorder = self._graph, self._backward.recorder
-        if not recorder.takes_gradients:
-            return False
-        current = graph.current_pass()
-        if self._left and self._pass == current:
-            return True
-        # The nodes behind an unused output never run, so a call may end without its last hook.
-        for other in [*recorder.unfinished]:
-            if other is self or (
-                other._pass == current and other._graph.in_order and other._graph.first >= graph.end
-            ):
-                other.end_early()
-        self._pass, self._left = current, self._hooked
-        if self._has_inside and (self._tainted or graph.builds_graph()):
-            self._tainted += 1
-        if self._hooked > 1 or self._backward.reads_early:
-            recorder.unfinished[self] = None
-        if self._hooked > 1:
-            graph.after_pass(self.end_early)
-        self._backward.start()
-        return True
-
-    def _take_outputs(self, entering: dict[int, Tap], gradients: Sequence[Any]) -> None:
-        for slot, (position, convert) in entering.items():
-            gradient = gradients[slot]
-            inner = self._inner.pop(position, None)
-            if gradient is not None and gradient is not inner:
-                gradient = gradient if inner is None else gradient - inner
-                self._backward.take_output(position, convert(gradient) if convert else gradient)
+        if entering:
+            self.before(entering, got)
+        else:
+            self._start()
+        for index, (position, convert) in exits:
+            if (gradient := sent[index]) is not None:
+                _add(self._shares, position, convert(gradient) if convert else gradient)
+        for index, (position, _) in inner:
+            if sent[index] is not None:
+                _add(self._inner, position, sent[index])
+        self._left -= 1
+        if not self._left:
+            self._finish(None)
 
     def end_early(self, error: str | None = None) -> None:
         if self._left:
             with self._graph.quiet():
-                self._finish(error)
+                self._backward.recorder.at_work(self._finish, error)
 
-    def _finish(self, error: str | None = None) -> None:
-        backward, shares = self._backward, self._shares
-        self._left, self._shares, self._inner = 0, {}, {}
-        backward.recorder.unfinished.pop(self, None)
-        backward.stop()
-        for position, gradient in shares.items():
-            backward.take_input(position, gradient)
-        backward.finish(SECOND_ORDER if self._tainted > 1 else self._graph.caveat(), error)
+    def _start(self) -> None:
+        graph, unfinished = self._graph, self._backward.recorder.unfinished
+        takes_several_hooks = self._hooked > 1 or self._backward.reads_early
+        if takes_several_hooks or unfinished:
+            current = graph.current_pass()
+            if self._left and self._pass == current:
+                return
+            # The nodes behind an unused output never run, so a call may end without its last hook.
+            for other in [*unfinished]:
+                is_later = (
+                    other._pass == current and other._graph.in_order and other._graph.first >= graph.end
+                )
+                if is_later or other is self:
+                    other.end_early()
+            self._pass = current
+        if takes_several_hooks:
+            unfinished[self] = None
+            graph.after_pass(self.end_early)
+        if self._passes_since_graph or self._pass_builds_graph:
+            self._passes_since_graph += 1
+        self._left, self._shares, self._inner = self._hooked, {}, {}
+        self._backward.start()
+
+    def _finish(self, error: str | None) -> None:
+        shares, self._left = self._shares, 0
+        del self._shares, self._inner
+        self._backward.recorder.unfinished.pop(self, None)
+        caveat = SECOND_ORDER if self._passes_since_graph > 1 else self._graph.caveat()
+        self._backward.finish(shares, caveat, error)
 
 
 def _add(sums: dict[int, Any], position: int, gradient: Any) -> None:

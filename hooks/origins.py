@@ -6,7 +6,6 @@ import weakref
 from typing import Any
 
 from opscope.hooks.adapters.interceptor import Interceptor
-from opscope.hooks.record import Entry
 
 _MOST_SHARES = 256  # A parameter whose gradient is never looked at would gather them for ever.
 
@@ -21,17 +20,14 @@ class Origin:
         self.share_name: str | None = None
         self.share_ids: tuple[int, ...] = ()
 
-    def add_share(self, name: str, record_id: int) -> None:
-        self.share_name, self.share_ids = name, (record_id, *self.share_ids[: _MOST_SHARES - 1])
+    def add_share(self, name: str, ids: tuple[int]) -> None:
+        self.share_name, self.share_ids = name, (ids + self.share_ids)[:_MOST_SHARES]
 
-    def take_gradient(self) -> Origin:
-        """The origin of the sum of the shares so far."""
-        gradient = Origin(self.share_name, self.share_ids)
+    def take_shares(self) -> tuple[str | None, tuple[int, ...]]:
+        """The producer and the producers' ids of the gradient so far."""
+        shares = self.share_name, self.share_ids
         self.share_name, self.share_ids = None, ()
-        return gradient
-
-    def mark(self, entry: Entry) -> None:
-        entry.producer, entry.producer_ids = self.name, self.ids
+        return shares
 
 
 class _Reference(weakref.ref[Any]):
@@ -75,8 +71,9 @@ class Origins:
             self._tensors.set(tensor, origin)
         return origin
 
-    def made(self, tensor: Any, origin: Origin) -> None:
+    def made(self, tensor: Any, origin: Origin) -> Origin:
         self._tensors.set(tensor, origin)
+        return origin
 
     def wrote(self, interceptor: Interceptor, tensor: Any, origin: Origin) -> None:
         self._tensors.set(tensor, origin)
@@ -86,7 +83,7 @@ class Origins:
         """`gradient` is where the framework has added up the shares of `tensor`'s gradient."""
         reference = self._tensors.references.get(id(tensor))
         if reference is not None and reference.origin.share_ids:
-            self._tensors.set(gradient, reference.origin.take_gradient())
+            self._tensors.set(gradient, Origin(*reference.origin.take_shares()))
 
     def clear(self) -> None:
         self._tensors.references.clear()

@@ -43,10 +43,8 @@ class Stored(Protocol):
         """The elements, flat and read-only, in the order of `memory_order`."""
 
 
-def content_id(dtype: str, elements: NDArray[Any]) -> str:
-    """The `id` of elements that lie in row-major order."""
-    # The dtypes of ml_dtypes have no buffer format.
-    data: Any = elements if elements.dtype.isbuiltin == 1 else elements.reshape(-1).view(np.uint8)
+def content_id(dtype: str, data: memoryview) -> str:
+    """The `id` of the elements whose bytes are `data`."""
     return f"{dtype}-{xxh3_128_hexdigest(data)}"
 
 

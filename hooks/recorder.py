@@ -28,8 +28,8 @@ from opscope.hooks.import_watch import when_imported
 from opscope.hooks.module_paths import ModulePaths
 from opscope.hooks.origins import Origins
 from opscope.hooks.reader import Reader
-from opscope.hooks.record import Entry, Record
-from opscope.hooks.sink import LiveCall, Sink
+from opscope.hooks.record import BACKWARD, FORWARD
+from opscope.hooks.sink import Sink
 from opscope.hooks.source_line import SourceLines
 from opscope.hooks.templates import Templates
 
@@ -71,6 +71,8 @@ class Recorder:
         self.sink = sink
         self.sink_watches = type(sink).before is not Sink.before or type(sink).after is not Sink.after
         self.filters = filters or Filters()
+        self.keeps_every_call = self.filters.ops is None and self.filters.modules is None
+        self.keeps_forward, self.keeps_backward = map(self.filters.keeps_phase, (FORWARD, BACKWARD))
         self.recording = False
         """Whether forward calls are wanted now."""
         self.takes_gradients = False
@@ -196,18 +198,17 @@ class Recorder:
         finally:
             self.modules.running.pop()
 
-    @contextmanager
-    def hidden(self) -> Iterator[None]:
-        """Inside it, this thread's ops are not recorded."""
-        thread = get_ident()
-        if thread in self.hidden_threads:
-            yield
-            return
-        self.hidden_threads.add(thread)
+    def at_work(self, work: Callable[..., None], *args: Any) -> None:
+        """Calls `work`, which may use the reader and the sink. Its ops are not recorded."""
+        hidden, thread = self.hidden_threads, get_ident()
+        was_hidden = thread in hidden
+        hidden.add(thread)
         try:
-            yield
+            with self.lock:
+                work(*args)
         finally:
-            self.hidden_threads.discard(thread)
+            if not was_hidden:
+                hidden.discard(thread)
 
     @contextmanager
     def suspended(self, note: str) -> Iterator[None]:
@@ -239,20 +240,6 @@ class Recorder:
         if self.recording and "threads" not in self._notes:
             self._notes.add("threads")
             self.note(f"work ran on other threads, such as {name!r}; ops there are not seen")
-
-    def read(self, interceptor: Interceptor, tensor: Any) -> Entry:
-        thread, hidden = get_ident(), self.hidden_threads
-        if thread in hidden:
-            return self.reader.read(interceptor, tensor)
-        with self.lock, self.hidden():
-            return self.reader.read(interceptor, tensor)
-
-    def deliver(self, record: Record, call: LiveCall | None) -> None:
-        if get_ident() in self.hidden_threads:
-            self.sink.add(record, call)
-            return
-        with self.lock, self.hidden():
-            self.sink.add(record, call)
 
     def release(self, forward_id: int) -> None:
         if self._open:

@@ -11,12 +11,13 @@ import functools
 import hashlib
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from opscope.hooks.dtypes import numpy_dtype
 from opscope.hooks.record import Summary
 
 Array = NDArray[Any]
@@ -29,6 +30,7 @@ BLOCK_WEIGHTS = 4093  # They repeat after this many blocks.
 
 _CHUNK = 6 * BLOCK  # Stays in a core's cache from the first pass to the last.
 _BATCH_BYTES = 1 << 19
+_MOST_WAITING_BYTES = 1 << 23
 _LEAST_SAFE = 1e-12  # The squares of smaller float32 numbers lose digits.
 EMPTY = Summary(math.nan, math.nan, math.nan, 0.0, 0, 0, (0.0,) * PROJECTIONS)
 
@@ -62,33 +64,35 @@ def summarize(array: Array) -> Summary:
     if not array.size:
         return EMPTY
     with np.errstate(all="ignore"):
-        passes = [_passes(blocks) for chunk in _chunks(array) for blocks in _blocks(chunk)]
-        low, high, squares, total, sketch = _combine(*map(np.concatenate, zip(*passes, strict=True)))
-        if _is_plain(low, high, squares):
-            return Summary(low, high, total / array.size, math.sqrt(squares), 0, 0, sketch)
-        return _summarize_with_care(array)
+        summary = _summarize_finite(_chunks(array), array.size)
+        return summary if _is_plain(summary.min, summary.max, summary.norm) else _summarize_with_care(array)
 
 
 class Batches:
     """Summarises small arrays many at a time, since a NumPy call costs more than a pass over one."""
 
     def __init__(self) -> None:
-        self._open: dict[tuple[int, np.dtype[Any]], _Batch] = {}
+        self._open: dict[tuple[int, str], _Batch] = {}
         self._bytes = 0
 
-    def summarize(self, array: Array) -> Callable[[], Summary]:
-        """Takes the elements as they are now, and gives a function that returns their summary."""
-        if not 0 < array.size <= BLOCK or array.dtype.kind == "c" or array.dtype.names:
-            summary = summarize(array)
-            return lambda: summary
-        if self._bytes > _BATCH_BYTES:
-            self.finish()
-        self._bytes += array.nbytes
-        key = (array.size, array.dtype)
-        batch = self._open.get(key)
+    def summarize(self, data: memoryview, dtype: str) -> Callable[[], Summary]:
+        """Takes elements in row-major order as they are now, and gives a function that returns their summary."""
+        length = len(data)
+        batch = self._open.get((length, dtype))
         if batch is None:
-            batch = self._open[key] = _Batch(*key)
-        return batch.add(array.tobytes())
+            elements = np.frombuffer(data, numpy_dtype(dtype))
+            if not 0 < elements.size <= BLOCK or elements.dtype.kind == "c" or elements.dtype.names:
+                return known(summarize(elements))
+            batch = self._open[length, dtype] = _Batch(elements.size, elements.dtype)
+        later = _Later(batch, batch.count)
+        batch.waiting.append(data.tobytes())
+        batch.count += 1
+        self._bytes += length + COLUMNS * 4
+        if batch.count * length > _BATCH_BYTES:
+            self._open.pop((length, dtype)).compute()
+        elif self._bytes > _MOST_WAITING_BYTES:
+            self.finish()
+        return later
 
     def finish(self) -> None:
         batches, self._open, self._bytes = self._open, {}, 0
@@ -96,53 +100,81 @@ class Batches:
             batch.compute()
 
 
-class _Batch:
-    """Arrays of one size and dtype. One thread may add while another asks."""
+def known(summary: Summary) -> Callable[[], Summary]:
+    return lambda: summary
 
-    __slots__ = ("_count", "_dtype", "_lock", "_size", "_summaries", "_waiting")
+
+class _Later:
+    __slots__ = ("_batch", "_index")
+
+    def __init__(self, batch: _Batch, index: int) -> None:
+        self._batch, self._index = batch, index
+
+    def __call__(self) -> Summary:
+        if self._index >= len(self._batch.summaries):
+            self._batch.compute()
+        return self._batch.summaries[self._index]
+
+
+class _Batch:
+    """Arrays of one size and dtype. One thread may add while another computes."""
 
     def __init__(self, size: int, dtype: np.dtype[Any]) -> None:
+        self.count = 0
+        self.waiting: list[bytes] = []
+        self.summaries: list[Summary] = []
         self._size, self._dtype = size, dtype
-        self._count = 0
-        self._waiting: list[bytes] = []
-        self._summaries: list[Summary] = []
         self._lock = threading.Lock()
-
-    def add(self, elements: bytes) -> Callable[[], Summary]:
-        self._waiting.append(elements)
-        self._count += 1
-        return functools.partial(self._summary, self._count - 1)
-
-    def _summary(self, index: int) -> Summary:
-        if index >= len(self._summaries):
-            self.compute()
-        return self._summaries[index]
 
     def compute(self) -> None:
         with self._lock, np.errstate(all="ignore"):
-            waiting, size = self._waiting[:], self._size
+            waiting, size = self.waiting[:], self._size
             if not waiting:
                 return
             padding = bytes(-size % COLUMNS * self._dtype.itemsize)
             rows = _widened(np.frombuffer(padding.join([*waiting, b""]), self._dtype))
             rows = rows.reshape(len(waiting), -1)
-            lows, highs, squares, sums, columns = _passes(rows, size)
-            totals = sums.sum(axis=1, dtype=np.float64)
+            elements = rows[:, :size]
+            squares, sums, columns = _products(rows)
             # One product per array, so that its summary does not depend on its company.
             sketches = (columns[:, None] @ weights().column)[:, 0] * weights().block[0]
-            figures = zip(*(part.tolist() for part in (lows, highs, squares, totals, sketches)), strict=True)
-            self._summaries += [
-                Summary(low, high, total / size, math.sqrt(square), 0, 0, sketch)
-                if _is_plain(low, high, square)
-                else _summarize_with_care(rows[index, :size])
-                for index, (low, high, square, total, sketch) in enumerate(figures)
+            figures = (
+                *(np.minimum.reduce(elements, 1), np.maximum.reduce(elements, 1)),
+                *(np.add.reduce(sums, 1, np.float64) / size, np.sqrt(squares, dtype=np.float64), sketches),
+            )
+            self.summaries += [
+                Summary(low, high, mean, norm, 0, 0, tuple(sketch))
+                if _is_plain(low, high, norm)
+                else _summarize_with_care(elements[index])
+                for index, (low, high, mean, norm, sketch) in enumerate(
+                    zip(*(each.tolist() for each in figures), strict=True)
+                )
             ]
-            del self._waiting[: len(waiting)]
+            del self.waiting[: len(waiting)]
 
 
-def _is_plain(low: float, high: float, squares: float) -> bool:
+def _is_plain(low: float, high: float, norm: float) -> bool:
     """Whether the quick passes met no NaN, Inf, overflow or underflow."""
-    return squares < math.inf and (high > _LEAST_SAFE or low < -_LEAST_SAFE or low == high == 0)
+    return norm < math.inf and (high > _LEAST_SAFE or low < -_LEAST_SAFE or low == high == 0)
+
+
+def _summarize_finite(chunks: Iterable[Array], count: int) -> Summary:
+    low, high = math.inf, -math.inf
+    parts = []
+    for chunk in chunks:
+        whole = chunk.size - chunk.size % BLOCK
+        if whole:
+            parts.append(_products(chunk[:whole].reshape(-1, BLOCK)))
+        if rest := chunk.size - whole:
+            last = np.zeros((1, rest + -rest % COLUMNS), chunk.dtype)
+            last[0, :rest] = chunk[whole:]
+            parts.append(_products(last))
+        low, high = min(low, np.minimum.reduce(chunk)), max(high, np.maximum.reduce(chunk))
+    squares, sums, columns = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+    per_block = weights().block.take(np.arange(len(columns)), axis=0, mode="wrap")
+    sketch = np.add.reduce(columns @ weights().column * per_block)
+    mean, norm = float(np.add.reduce(sums, None, np.float64)) / count, math.sqrt(sum(squares.tolist()))
+    return Summary(float(low), float(high), mean, norm, 0, 0, tuple(sketch.tolist()))
 
 
 def _summarize_with_care(array: Array) -> Summary:
@@ -158,47 +190,22 @@ def _summarize_with_care(array: Array) -> Summary:
     if low > high:
         return EMPTY._replace(nan_count=nans, inf_count=infs)
     scale = math.ldexp(1.0, math.frexp(max(high, -low))[1] - 1)
-    scaled = (np.where(np.isfinite(chunk), chunk, 0).astype(np.float64) / scale for chunk in _chunks(array))
-    passes = [_passes(blocks) for chunk in scaled for blocks in _blocks(chunk)]
-    _, _, squares, total, sketch = _combine(*map(np.concatenate, zip(*passes, strict=True)))
-    mean = total / (array.size - nans - infs) * scale
-    return Summary(low, high, mean, math.sqrt(squares) * scale, nans, infs, [each * scale for each in sketch])
+    chunks = (np.where(np.isfinite(chunk), chunk, 0).astype(np.float64) / scale for chunk in _chunks(array))
+    scaled = _summarize_finite(chunks, array.size - nans - infs)
+    sketch = tuple(each * scale for each in scaled.sketch)
+    return Summary(low, high, scaled.mean * scale, scaled.norm * scale, nans, infs, sketch)
 
 
-def _passes(blocks: Array, size: int | None = None) -> tuple[Array, Array, Array, Array, Array]:
-    """For each block: its least and greatest element, sum of squares, and plain and weighted column sums.
-
-    A block of `size` elements is padded with zeros to whole rows.
-    """
-    elements = blocks[:, :size]
-    if blocks.shape[1] % COLUMNS:
-        blocks = np.pad(blocks, ((0, 0), (0, -blocks.shape[1] % COLUMNS)))
+def _products(blocks: Array) -> tuple[Array, Array, Array]:
+    """For each block of whole rows: its sum of squares, and its plain and its weighted column sums."""
     grid = blocks.reshape(len(blocks), -1, COLUMNS)
     ones, row = _row_weights(blocks.dtype, grid.shape[1])
-    squares = (blocks[:, None] @ blocks[:, :, None]).ravel()
-    return np.minimum.reduce(elements, 1), np.maximum.reduce(elements, 1), squares, ones @ grid, row @ grid
-
-
-def _combine(
-    lows: Array, highs: Array, squares: Array, sums: Array, columns: Array
-) -> tuple[float, float, float, float, list[float]]:
-    per_block = weights().block.take(np.arange(len(columns)), axis=0, mode="wrap")
-    sketch = (columns @ weights().column * per_block).sum(axis=0)
-    square, total = squares.sum(dtype=np.float64), sums.sum(dtype=np.float64)
-    return float(lows.min()), float(highs.max()), float(square), float(total), sketch.tolist()
+    return (blocks[:, None] @ blocks[:, :, None]).ravel(), ones @ grid, row @ grid
 
 
 @functools.cache
 def _row_weights(dtype: np.dtype[Any], rows: int) -> tuple[Array, Array]:
     return np.ones(rows, dtype), weights().row[:rows].astype(dtype)
-
-
-def _blocks(chunk: Array) -> Iterator[Array]:
-    whole = chunk.size - chunk.size % BLOCK
-    if whole:
-        yield chunk[:whole].reshape(-1, BLOCK)
-    if whole < chunk.size:
-        yield chunk[None, whole:]
 
 
 def _chunks(array: Array) -> Iterator[Array]:

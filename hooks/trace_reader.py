@@ -77,7 +77,7 @@ class TraceFile(Sequence[Record]):
                     raise ValueError("the file has shrunk since it was opened")
                 done += got
             elements = room.view(dtype)
-            if content_id(dtype_name, elements) != id:
+            if content_id(dtype_name, room.data) != id:
                 raise ValueError("its checksum is wrong")
         elements.flags.writeable = False
         return elements

@@ -149,7 +149,9 @@ def growth(folder):
     }
     for name, task in tasks.items():
         (short, small), (long, large) = (cost(partial(task, ops)) for ops in (2_500, 25_000))
-        print(f"  {name:18} time {long / short:5.1f}x   memory {large / small:5.1f}x ({large / 2**20:.0f} MiB)")
+        print(
+            f"  {name:18} time {long / short:5.1f}x   memory {large / small:5.1f}x ({large / 2**20:.0f} MiB)"
+        )
 
 
 def one_record(path):
@@ -160,7 +162,9 @@ def one_record(path):
     before = psutil.Process().io_counters().read_chars
     took = seconds(lambda: Trace.load(path)["add.300.forward"].outputs[0].value)
     read = psutil.Process().io_counters().read_chars - before
-    print(f"One 4.2 MB value of a {path.stat().st_size / 1e9:.1f} GB trace: {took * 1000:.1f} ms, {read / 1e6:.1f} MB read")
+    print(
+        f"One 4.2 MB value of a {path.stat().st_size / 1e9:.1f} GB trace: {took * 1000:.1f} ms, {read / 1e6:.1f} MB read"
+    )
 
 
 def main():

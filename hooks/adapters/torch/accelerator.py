@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opscope.hooks import summary
+from opscope.hooks.arrays import raw_bytes
 from opscope.hooks.dtypes import numpy_dtype
 from opscope.hooks.record import Summary, content_id, memory_order
 from opscope.hooks.summary import BLOCK, BLOCK_WEIGHTS, COLUMNS, ROWS
@@ -57,7 +58,7 @@ class _Arriving:
 
     @functools.cached_property
     def id(self) -> str:
-        return content_id(self._dtype, self.read())
+        return content_id(self._dtype, raw_bytes(self.read()))
 
     def read(self) -> NDArray[Any]:
         if transfer := self._transfer:

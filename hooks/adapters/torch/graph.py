@@ -100,14 +100,16 @@ def is_inside_an_op() -> bool:
 
 
 class _Graph(boundary.Graph):
+    doubt: str | None = None
+    probes: tuple[tuple[torch.Tensor, int], ...] = ()
+    """Tensors that count the writes to the outputs' memory, with their counts as the call returned."""
+
+    key = id  # type: ignore[assignment]
+    quiet = torch._C.DisableTorchFunction  # type: ignore[assignment]
+
     def __init__(self, first: int, hides_inside: bool) -> None:
         self.first = first
-        self.doubt: str | None = None
-        self.probes: list[tuple[torch.Tensor, int]] = []
         self._hides_inside = hides_inside
-
-    def quiet(self) -> _Quiet:
-        return _Quiet()
 
     def current_pass(self) -> Hashable:
         return torch._C._current_graph_task_id(), threading.get_ident() if self.in_order else None
@@ -126,22 +128,6 @@ class _Graph(boundary.Graph):
     def visit(self, node: Any) -> None:
         if self._hides_inside and isinstance(node, torch._C._FunctionBase):
             node.metadata[_HIDDEN] = True
-
-
-class _Quiet:
-    __slots__ = ("_disabled", "_had_grad")
-
-    def __enter__(self) -> None:
-        self._disabled = torch._C.DisableTorchFunction()
-        self._disabled.__enter__()
-        self._had_grad = torch.is_grad_enabled()
-        if self._had_grad:
-            torch._C._set_grad_enabled(False)
-
-    def __exit__(self, *exception: Any) -> None:
-        if self._had_grad:
-            torch._C._set_grad_enabled(True)
-        self._disabled.__exit__(*exception)
 
 
 def _follow_writes(inputs: Inputs, outputs: list[Any], graph: _Graph) -> set[int]:
@@ -178,7 +164,7 @@ def _hides_base(view: Any, base: Any, inputs: Inputs, outputs: list[Any], graph:
         return True
     probe = base.detach()  # It counts the base's writes, and once emptied holds none of its memory.
     probe.data = probe.new_empty(0)
-    graph.probes.append((probe, probe._version))
+    graph.probes += ((probe, probe._version),)
     return False
 
 

@@ -34,7 +34,12 @@ _CONSTANTS = {
     torch.memory_format: "memory_format",
 }
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
-_MemoryAt = ctypes.c_char * (sys.maxsize // 2)
+_STOCK_TYPES = (torch.Tensor, torch.nn.Parameter)
+_REAL = frozenset({"float32", "bfloat16", "float16", "float64", "int64", "int32", "bool"})
+# All of memory, to slice tensors from. `.numpy()` is slower, is seen by dispatch modes, and forbids resizing
+# the tensor's storage ever after. A slice is valid only while its tensor lives.
+_LOWEST = 4096
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - _LOWEST)).from_address(_LOWEST)).cast("B")
 
 
 class TorchInterceptor(Interceptor):
@@ -47,22 +52,24 @@ class TorchInterceptor(Interceptor):
             shape, strides = tuple(tensor.shape), tensor.stride()
         except RuntimeError:  # A nested tensor has no one shape, and a compressed one has no strides.
             shape, strides = () if tensor.is_nested else tuple(tensor.shape), ()
-        if type(tensor) is not torch.Tensor and not all(type(length) is int for length in shape + strides):
+        if type(tensor) not in _STOCK_TYPES and not all(type(length) is int for length in shape + strides):
             shape, strides = tuple(length if type(length) is int else -1 for length in shape), ()
         device = "cpu" if tensor.is_cpu else str(tensor.device)
         return Entry(shape, strides, _name(tensor.dtype), device, tensor.requires_grad)
 
-    def host_array(self, tensor: Any) -> NDArray[Any] | None:
-        # Not `.numpy()`, which would forbid resizing the storage ever after, and which dispatch modes see.
-        dtype = _numpy_dtype(tensor.dtype)
-        address = _address(tensor) if tensor.is_cpu else None
-        if dtype is None or address is None:
+    def host_bytes(self, tensor: Any, entry: Entry) -> memoryview | None:
+        if not (entry.dtype in _REAL and entry.device == "cpu" and (start := _start(tensor))):
             return None
-        if tensor.is_contiguous():
-            array: NDArray[Any] = np.ndarray(tensor.shape, dtype, _MemoryAt.from_address(address))
-        else:
-            strides = [stride * dtype.itemsize for stride in tensor.stride()]
-            array = np.ndarray(tensor.shape, dtype, _MemoryAt.from_address(address), 0, strides)
+        return (
+            _MEMORY[start : start + tensor.nbytes] if tensor.is_contiguous() and not tensor.is_neg() else None
+        )
+
+    def host_array(self, tensor: Any) -> NDArray[Any] | None:
+        dtype, start = _numpy_dtype(tensor.dtype), _start(tensor) if tensor.is_cpu else None
+        if dtype is None or start is None:
+            return None
+        strides = [stride * dtype.itemsize for stride in tensor.stride()]
+        array: NDArray[Any] = np.ndarray(tensor.shape, dtype, _MEMORY[start:], 0, strides)
         if dtype.kind == "c" and tensor.is_conj():
             array = np.asarray(array.conj())
         return np.asarray(-array) if tensor.is_neg() else array
@@ -163,21 +170,21 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
         return None
 
 
-def _address(tensor: Any) -> int | None:
-    """Where a dense tensor's elements start. None if it has no memory of its own, or has given it up."""
+def _start(tensor: Any) -> int | None:
+    """Where in `_MEMORY` a dense tensor starts. None if it has no memory of its own, or has given it up."""
     if type(tensor).__torch_dispatch__ is not _NO_DISPATCH or tensor.is_nested:
         return None
     try:
-        address, size = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+        address: int = tensor.data_ptr()
     except (RuntimeError, NotImplementedError):
         return None
-    if not tensor.numel():
-        return id(tensor)  # Any will do, since nothing is read.
-    return address if address and size else None
+    if address > tensor.storage_offset() * tensor.itemsize:
+        return address - _LOWEST
+    return None if tensor.numel() else 0
 
 
 def _is_on_accelerator(tensor: Any) -> bool:
-    return not tensor.is_meta and _numpy_dtype(tensor.dtype) is not None and _address(tensor) is not None
+    return not tensor.is_meta and _numpy_dtype(tensor.dtype) is not None and _start(tensor) is not None
 
 
 def _descendants(module: torch.nn.Module, prefix: str, ancestors: set[int]) -> Iterator[tuple[str, Any]]:
