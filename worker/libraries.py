@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import sysconfig
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _OPSCOPE = tuple(os.path.join(_ROOT, package, "") for package in ("broker", "client", "hooks", "worker"))
 _STANDARD = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib"))
+# As `pip install --target`, Spack and Nix lay packages out.
+_INSTALLED = tuple(
+    os.path.join(os.path.abspath(folder), "")
+    for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if folder and glob.glob("*.dist-info", root_dir=folder)
+)
 
 
 def is_opscope(path: str) -> bool:
@@ -20,7 +27,7 @@ def is_library(path: str) -> bool:
     """Whether a file or a folder belongs to Python, to opscope or to an installed package."""
     path = os.path.join(path, "")
     return (
-        path.startswith(("<frozen", *_STANDARD, *_OPSCOPE))
+        path.startswith(("<frozen", *_STANDARD, *_INSTALLED, *_OPSCOPE))
         or f"{os.sep}site-packages{os.sep}" in path
         or f"{os.sep}dist-packages{os.sep}" in path
     )

@@ -23,7 +23,8 @@ def placed_call(
 ) -> Call:
     """Moves tensors and modules to `device`, and names it to a function of the user's that asks."""
     while isinstance(function, functools.partial):
-        function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
+        args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
+        function = function.func
     if device != "cpu":  # Which is where everything arrives.
         function, args, kwargs = place((function, args, kwargs), device, {})
     if "device" not in kwargs and _wants_device(function, len(args)):

@@ -47,10 +47,9 @@ def _run_on_slurm(arguments: argparse.Namespace, init: str | None) -> int:
         service.jobs.submit(arguments.slurm, service.endpoint, flags, arguments.passed_on)
         print(f"Waiting for Slurm jobs {', '.join(service.jobs.ids)}", flush=True)
         workers = service.wait_until_ready([])
-        late = arguments.slurm - len({worker["host"] for worker in workers})
-        return _ready(workers) + f"\n{late} of the jobs have yet to start; requests wait for them." * (
-            late > 0
-        )
+        late = len(service.jobs.ids) - len({worker["host"] for worker in workers})
+        note = f"\n{late} of the jobs have yet to start; requests wait for them." if late > 0 else ""
+        return _ready(workers) + note
 
     return broker.serve(arguments, submit_jobs)
 

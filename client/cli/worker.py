@@ -6,6 +6,7 @@ import argparse
 import os
 import socket
 import sys
+from pathlib import Path
 
 from opscope.broker.address import default_file, resolve
 from opscope.broker.logs import log_to
@@ -37,7 +38,7 @@ def init_file(arguments: argparse.Namespace) -> str | None:
     if arguments.init is None:
         return None
     require_file(arguments.init)
-    return os.path.abspath(os.path.expanduser(arguments.init))
+    return str(Path(arguments.init).expanduser().absolute())
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -78,9 +78,9 @@ class Service(contextlib.ExitStack):
             *python_command(serve_supervisor.__module__, "serve_supervisor"),
             json.dumps(settings),
         ]
-        self._output = output and self.enter_context(output.open("ab"))
+        self._output = self.enter_context(output.open("ab")) if output else None
         self._spawn_supervisor()
-        self.callback(lambda: self._supervisor and stop_process(self._supervisor))
+        self.callback(self._stop_supervisor)
 
     def wait_until_ready(self, devices: Sequence[Device]) -> list[dict[str, Any]]:
         """The workers, once those of `devices` and of the Slurm jobs have started, or the jobs are late."""
@@ -124,6 +124,10 @@ class Service(contextlib.ExitStack):
             env={"OPSCOPE_LOG": "info", **os.environ},
             start_new_session=True,
         )
+
+    def _stop_supervisor(self) -> None:
+        if self._supervisor:
+            stop_process(self._supervisor)
 
     def _watch_jobs(self) -> None:
         if self.jobs.alive and time.monotonic() >= self._next_squeue:
