@@ -23,7 +23,7 @@ _NAMESPACES = (
 
 
 def _any_of(words: str) -> Callable[[str], object]:
-    return re.compile("|".join(words.split())).fullmatch
+    return functools.cache(re.compile("|".join(words.split())).fullmatch)
 
 
 # Decorators, questions about a tensor, and whatever runs the user's code, whose own ops are the ones to see.
@@ -129,6 +129,7 @@ def is_mindspores(cls: type) -> bool:
     return cls.__module__.startswith("mindspore.")
 
 
+@functools.cache
 def _op(name: str, function: str, module: str) -> Op:
     if _is_collective_module(module or ""):
         return Op(name, function, "mindspore", "collective", may_write=True)

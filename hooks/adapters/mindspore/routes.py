@@ -13,7 +13,7 @@ import mindspore as ms
 from mindspore import nn, ops
 from mindspore._c_expression import MixedPrecisionType
 from mindspore._c_expression.amp import get_curr_amp_strategy
-from mindspore.common.jit_context import jit_context
+from mindspore.graph.jit_context import jit_context
 from mindspore.graph import api, jit_trace
 
 from opscope.hooks.adapters import adapter
