@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opscope.client.cli.exits import UsageError
@@ -63,11 +64,12 @@ def _audit(target: Target, arguments: argparse.Namespace) -> Report:
 
 
 def _deliver(report: Report, files: ReportFiles, arguments: argparse.Namespace) -> int:
+    repros: list[Path] = []
     try:
         if arguments.repro:
-            report.save_repros(arguments.repro, init=arguments.init)
-    finally:
-        status = files.deliver(report)
+            repros = report.save_repros(arguments.repro, init=arguments.init)
+    finally:  # A full disk must not cost the verdict.
+        status = files.deliver(report, repros)
     return status
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opscope.client.cli.exits import CLEAN, FINDINGS, UsageError
+from opscope.hooks.printable import printable
 
 if TYPE_CHECKING:
     from opscope.client.report.report import Report
@@ -52,9 +54,10 @@ class ReportFiles:
                 raise UsageError(f"{path} can't be written; choose another file")
             taken.add(path.resolve())
 
-    def deliver(self, report: Report) -> int:
+    def deliver(self, report: Report, repros: Sequence[Path] = ()) -> int:
         """Gives the exit status."""
         from opscope.client.cli.console import console
+        from opscope.client.report.wording import listing
 
         if self._accepted:
             report = report.accept(self._accepted)
@@ -65,4 +68,6 @@ class ReportFiles:
                 report.save_html(self._html)
         finally:
             console().print(report)
+        if written := [str(path) for path in (self._html, self._json, *repros) if path]:
+            console().print(printable(f"Wrote {listing(written)}"), style="dim")
         return FINDINGS if report.new else CLEAN

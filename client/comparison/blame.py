@@ -1,4 +1,8 @@
-"""Turns the pairs at which a difference begins into findings."""
+"""Turns the pairs at which a difference begins into findings.
+
+If an input was already too far apart for whatever made it, the blame moves there: to an op that only one side
+has, or to a tensor that no op made, such as a weight.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +56,7 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
     if a.op(record) != b.op(partner):
         return _Cause(record, f"B has {partner.name} here instead. {effect}.", own)
 
-    for (position, entry, other, apart), legacy in pair.strays:
+    for (position, entry, other, apart), legacy in pair.handed.strays:
         taken = f"{'input' if record.phase == FORWARD else 'incoming gradient'} {position}"
         if legacy.detour:
             side, extra = legacy.detour
@@ -61,18 +65,21 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
             )
             return _Cause(extra, message, (side.label, extra.op, extra.phase, extra.file, extra.line))
         message = f"Its {taken}, {entry.dtype}{list(entry.shape)}, already {_difference(apart)}. "
+        if a.has_gaps or b.has_gaps:
+            return _Cause(record, f"{message}Capture without filters to see what made it.", "inputs")
         if entry.producer or other.producer:
             message += f"It comes from {entry.producer or 'no op'} in A and {other.producer or 'no op'} in B."
             return _Cause(record, message, own)
         message += "No recorded op made it: check that both runs have the same weights and data."
         return _Cause(record, message, "inputs")
 
-    inputs = (
-        f"the inputs differ by {_share(pair.handed)} at most" if pair.handed else "the inputs are the same"
-    )
+    handed = pair.handed.legacy.error
+    inputs = f"the inputs differ by {_share(handed)} at most" if handed else "the inputs are the same"
     message = f"{effect}, though {inputs}."
     if is_a(record, "random"):
         message += " The op draws random numbers: seed both runs alike, or turn it off."
+    elif record.kind == "module":
+        message += " Its weights and its ops were not recorded: capture at the level of ops to see them."
     elif record.arguments != partner.arguments and (record.arguments or partner.arguments):
         message += f" Its other arguments are ({_arguments(record)}) in A and ({_arguments(partner)}) in B."
     return _Cause(record, message, own)

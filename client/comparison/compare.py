@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from opscope.client.comparison.alignment import align, stand_ins
 from opscope.client.comparison.blame import findings
 from opscope.client.comparison.comparison import Comparison
-from opscope.client.comparison.divergence import Walk
+from opscope.client.comparison.divergence import judged_pairs
 from opscope.client.comparison.side import Side
 from opscope.client.report import wording
 from opscope.hooks.trace import Trace
@@ -37,7 +37,7 @@ def compare(
     matched = set(partners), {record.id for record in partners.values()}
     partners |= stand_ins(first, second, partners)
     pairs = []
-    for pair in Walk(first, second, partners):
+    for pair in judged_pairs(first, second, partners):
         pairs.append(pair)
         if on_progress:
             on_progress(len(pairs), len(partners))

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opscope.client.comparison.blame import verdict_of
-from opscope.client.comparison.distance import Distance
-from opscope.client.comparison.divergence import VISIBLE, Pair, Status
+from opscope.client.comparison.divergence import Pair, Status
+from opscope.client.comparison.operands import VISIBLE
 from opscope.client.report import wording
 from opscope.client.report.report import Report
 from opscope.client.report.view import Row, State, View
@@ -126,5 +126,5 @@ def _difference(pair: Pair) -> Difference:
     names = pair.a.name, pair.b.name, pair.a.step, pair.a.module, pair.status
     if pair.result is None:
         return Difference(*names)
-    apart: Distance = pair.result.distance
+    apart = pair.result.distance
     return Difference(*names, apart.error, apart.cosine, apart.max_abs, apart.max_rel, apart.estimated)

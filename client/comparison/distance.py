@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from opscope.hooks.dtypes import numpy_dtype
 from opscope.hooks.record import Entry, Summary
 
+FLOAT32_EPSILON = 2.0**-23
 _CHUNK = 1 << 18
 
 
@@ -30,6 +31,8 @@ class Distance(NamedTuple):
     """A difference that has no size: in shape, or in what is not finite."""
     worst: tuple[tuple[int, ...], float, float] | None = None
     """The index of the largest difference, and the elements of A and B there."""
+    peak: float = 0.0
+    """From values: the largest difference over the largest element."""
 
     @property
     def shift(self) -> float:
@@ -51,28 +54,30 @@ def distance(a: Entry, b: Entry) -> Distance | None:
     first, second = a.summary, b.summary
     if first is None or second is None:
         return None
-    if a.dtype != b.dtype and _is_mask(a, first) and _is_mask(b, second):
+    if first.min != second.min and _masks(first.min) and _masks(second.min):
         return None
     return _between_summaries(first, second, math.prod(a.shape))
 
 
+class Limits(NamedTuple):
+    epsilon: float
+    least: float
+    """The least positive value."""
+
+
 @functools.cache
-def limits(dtype: str) -> tuple[float, float, float]:
-    """A dtype's epsilon, its least positive value and its greatest. All are 0 for an exact one."""
+def limits(dtype: str) -> Limits:
+    """Both are 0 for an exact one."""
     try:
         info = ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
     except ValueError:
-        return 0.0, 0.0, 0.0
-    return float(info.eps), float(info.smallest_subnormal), float(info.max)
+        return Limits(0.0, 0.0)
+    return Limits(float(info.eps), float(info.smallest_subnormal))
 
 
-def _mask_level(dtype: str) -> float:
-    """A mask is filled with its dtype's lowest value, which means -inf in every dtype."""
-    return -0.9 * limits(dtype)[2] or -math.inf
-
-
-def _is_mask(entry: Entry, summary: Summary) -> bool:
-    return summary.min <= _mask_level(entry.dtype)
+def _masks(values: Any) -> Any:
+    """Which values are about the lowest of some dtype. A mask is filled with that, and means -inf by it."""
+    return (values <= -3e38) | ((values >= -65_536) & (values <= -65_000))
 
 
 def _between_summaries(a: Summary, b: Summary, size: int) -> Distance | None:
@@ -105,15 +110,14 @@ def _between_values(a: NDArray[Any], b: NDArray[Any]) -> Distance | None:
     if a.dtype.names or b.dtype.names or a.dtype.kind in "SUmM" or b.dtype.kind in "SUmM":
         return None
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
-    levels = _mask_level(a.dtype.name), _mask_level(b.dtype.name)
     flat_a, flat_b = a.reshape(-1), b.reshape(-1)
     sums = np.zeros(4)
-    max_abs = max_rel = 0.0
+    max_abs = max_rel = largest = 0.0
     worst = unlike = 0
     for start in range(0, a.size, _CHUNK):
         with np.errstate(all="ignore"):
             x, y = (flat[start : start + _CHUNK].astype(wide) for flat in (flat_a, flat_b))
-            alike = (x.real <= levels[0]) & (y.real <= levels[1])
+            alike = _masks(x.real) & _masks(y.real)
             unfinite = ~(np.isfinite(x) & np.isfinite(y))
             if unfinite.any():
                 odd = unfinite & ~alike & (x != y) & ~(np.isnan(x) & np.isnan(y))
@@ -123,6 +127,7 @@ def _between_values(a: NDArray[Any], b: NDArray[Any]) -> Distance | None:
             gap = np.abs(x - y)
             sums += [np.vdot(u, v).real for u, v in ((x, x), (y, y), (x, y), (gap, gap))]
             max_rel = max(max_rel, float(np.max(gap / np.abs(x), where=x != 0, initial=0)))
+        largest = max(largest, float(np.abs(x).max()), float(np.abs(y).max()))
         if gap.max() > max_abs:
             max_abs, worst = float(gap.max()), worst if unlike else start + int(gap.argmax())
     if not (unlike or max_abs):
@@ -137,6 +142,7 @@ def _between_values(a: NDArray[Any], b: NDArray[Any]) -> Distance | None:
         max_rel=max_rel,
         mismatch=f"has a NaN or Inf on one side only, in {unlike:,} of {a.size:,} elements" if unlike else "",
         worst=(index, float(wide(flat_a[worst]).real), float(wide(flat_b[worst]).real)),
+        peak=_ratio(max_abs, largest),
     )
 
 

@@ -11,44 +11,53 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from opscope.client.comparison.distance import limits
+from opscope.client.comparison.distance import FLOAT32_EPSILON, limits
 from opscope.client.comparison.side import common_name
+from opscope.hooks.judge.op_table import RANDOM, UNINITIALISED, traits_of
 from opscope.hooks.record import FORWARD, Entry, Record
 
-FLOAT32_EPSILON = 2.0**-23
+SLACK = 4
+"""How much rounding noise may grow in one op beyond its gain."""
+SLACK_FOR_ESTIMATES = 6
+SLACK_AFTER_DIVERGENCE = 20
+"""A fault is no noise: it may lie just where the next op is most sensitive."""
+
 _TF32_EPSILON = 2.0**-10
 _WORST_UNDERFLOW = 0.1
-"""A result that loses more than this to underflow has diverged, however correctly it was rounded."""
+"""An output that loses more than this to underflow has diverged. Gradients in float16 do so routinely."""
 
-_PRODUCTS = "linear bilinear matmul mm bmm addmm baddbmm addmv mv dot einsum tensordot conv* *attention*"
 _KINDS = {
-    "unset": "empty empty_like empty_strided new_empty new_empty_strided",
-    "random": "*dropout* rand* normal* uniform* bernoulli multinomial poisson exponential rrelu gumbel_softmax"
-    " *_normal *_uniform",
+    "random": "*dropout* rrelu",
     "casts": "to type type_as astype cast float double half bfloat16 cpu cuda contiguous clone detach",
-    "product": _PRODUCTS,
-    "mixes": f"{_PRODUCTS} *norm* *softmax logsumexp var* std* cum* lstm* gru* rnn* *fft*",
+    "mixes": "*norm* *softmax logsumexp var* std* cum* *fft*",
     "cancels": "add sub rsub subtract lerp addcmul addcdiv diff cross *softmax",
     "averages": "mean *avg_pool* *loss cross_entropy*",
     "centres": "layer_norm batch_norm group_norm instance_norm var* std*",
     "steep": "exp exp2 expm1 sin cos tan sinh cosh polar *softmax sigmoid tanh cross_entropy",
+    "composite": "*attention* lstm* gru* rnn* *transformer*",
     "attention": "*attention*",
     "poles": "div true_divide reciprocal rsqrt log log2 log10 addcdiv atan2",
-    "jumps": "round floor ceil trunc sign sgn frac fmod remainder floor_divide heaviside *quantize* unique*"
-    " hist* *inv inverse *solve* svd* eig* *_svd *_eig* qr *_qr *det *cholesky*",
-    "kinks": "*relu* threshold hard* clamp* clip abs *max *min max* min* *max_pool* *sort topk *median kthvalue"
-    " l1_loss *shrink grid_sample",
+    "jumps": "round floor ceil trunc sign sgn frac fmod remainder floor_divide heaviside *quantize*"
+    " unique* hist* *inv inverse *solve* svd* eig* *_svd *_eig* qr *_qr *det *cholesky*",
+    "kinks": "*relu* threshold hard* clamp* clip abs *max *min max* min* *max_pool* *sort topk *median"
+    " kthvalue l1_loss *shrink grid_sample",
 }
 
 
 @functools.lru_cache(maxsize=4096)
 def _kinds(op: str) -> frozenset[str]:
     kinds = {kind for kind, row in _KINDS.items() if any(fnmatchcase(op, pattern) for pattern in row.split())}
+    traits = traits_of(op)
+    kinds |= {"product", "mixes"} if traits.engine else set()
+    kinds |= {kind for kind, skip in (("random", RANDOM), ("unset", UNINITIALISED)) if traits.skip == skip}
     return frozenset(kinds - {"kinks"} if op.endswith("softmax") else kinds)
 
 
 def is_a(record: Record, kind: str) -> bool:
-    return kind in _kinds(common_name(record))
+    """A custom op or a module may hold any number of ops."""
+    return kind in _kinds(common_name(record)) or (
+        record.kind != "builtin" and kind in ("mixes", "composite")
+    )
 
 
 class Growth(NamedTuple):
@@ -66,6 +75,8 @@ def growth(record: Record, call: Record, position: int, result: Entry) -> Growth
         if record.phase == FORWARD
         else _backward_gain(record, call, position, result)
     )
+    if is_a(call, "composite"):
+        gain *= 2
     if is_a(call, "steep") and taken:
         # A mask's huge negative values say nothing of the slope.
         gain *= max(1, min(_rms(taken[0]), abs(taken[0].max or 0)))
@@ -76,7 +87,8 @@ def growth(record: Record, call: Record, position: int, result: Entry) -> Growth
     if is_a(call, "centres") and taken and (rms := _rms(taken[0])):
         gain /= math.sqrt(max(1 - ((taken[0].mean or 0) / rms) ** 2, 1e-12))
 
-    epsilon = max(limits(entry.dtype)[0] for entry in (*taken, *call.outputs, result))
+    tensors = *taken, *call.outputs, result
+    epsilon = max(limits(entry.dtype).epsilon for entry in tensors)
     if is_a(call, "product") and any(value for name, value in call.precision.items() if name != "autocast"):
         epsilon = max(epsilon, _TF32_EPSILON)
     # Sums are taken in float32 or better, in an order that each kernel picks.
@@ -84,7 +96,9 @@ def growth(record: Record, call: Record, position: int, result: Entry) -> Growth
     if is_a(call, "mixes"):
         terms = max([terms, *(length for entry in taken for length in entry.shape)])
     summing = min(epsilon, FLOAT32_EPSILON) * (4 + math.sqrt(terms))
-    underflow = min(limits(result.dtype)[1] * math.sqrt(_size(result)) / norm, _WORST_UNDERFLOW)
+    underflow = max(limits(entry.dtype).least for entry in tensors) * math.sqrt(_size(result)) / norm
+    if record.phase == FORWARD:
+        underflow = min(underflow, _WORST_UNDERFLOW)
     return Growth(gain, epsilon + summing + underflow)
 
 
@@ -104,7 +118,7 @@ def flips(record: Record, call: Record, result: Entry, noise: float) -> float:
 
 
 def is_float(entry: Entry) -> bool:
-    return limits(entry.dtype)[0] > 0
+    return limits(entry.dtype).epsilon > 0
 
 
 def _forward_gain(record: Record, taken: list[Entry], result: Entry) -> float:

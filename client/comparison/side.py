@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from opscope.client.comparison.distance import limits
 from opscope.hooks.adapters import adapter, provides
 from opscope.hooks.adapters.naming import Naming
 from opscope.hooks.record import FORWARD, Entry, Record
@@ -45,6 +46,11 @@ class Side:
     def op(self, record: Record) -> str:
         """A name that the op shares with its in-place form, and with its like in another framework."""
         return common_name(record).replace("_", "")
+
+    def coarsest_epsilon(self) -> float:
+        dtypes = {entry.dtype for record in self.records for entry in results_of(record) if entry}
+        dtypes |= {record.precision.get("autocast") or "float64" for record in self.records}
+        return max((limits(dtype).epsilon for dtype in dtypes), default=0.0)
 
     def find(self, record_id: int | None) -> Record | None:
         return self.records[self._positions[record_id]] if record_id in self._positions else None

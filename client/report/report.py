@@ -121,7 +121,7 @@ class Report:
 
     def _view(self) -> View:
         remarks = [
-            ("Not checked", f"{reason}: {wording.tally(record.op for record in records)}")
+            (f"Not checked ({reason})", wording.tally(record.op for record in records))
             for reason, records in wording.by_reason(self.unchecked).items()
         ]
         remarks += [("Note", note) for note in self.notes]

@@ -64,9 +64,10 @@ def source_line(finding: Finding) -> str:
 
 
 def dedented(source: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
-    """Numbered lines without the indentation that they share."""
-    shared = min((len(text) - len(text.lstrip()) for _, text in source if text.strip()), default=0)
-    return [(number, text[shared:].rstrip()) for number, text in source]
+    """Numbered lines without the indentation that they share, or the blank ones at their ends."""
+    indents = {number: len(text) - len(text.lstrip()) for number, text in source if text.strip()}
+    kept = range(min(indents), max(indents) + 1) if indents else ()
+    return [(number, text[min(indents.values()) :]) for number, text in source if number in kept]
 
 
 def facts(finding: Finding) -> list[tuple[str, str]]:

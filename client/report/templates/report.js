@@ -145,7 +145,7 @@ tree.onkeydown = (event) => {
 // and lanes below for exact results and for records that have no score.
 
 const canvas = byId("plot");
-const MARGIN = { left: 84, right: 18, top: 46, bottom: 72 };
+const MARGIN = { left: 92, right: 18, top: 46, bottom: 72 };
 const WHOLE = [0, Math.max(records.length - 1, 1)];
 let range = WHOLE;
 let [lowest, highest] = [data.limit ?? Infinity, data.limit ?? 0];

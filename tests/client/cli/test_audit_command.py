@@ -57,7 +57,7 @@ def test_a_finding_exits_with_1_until_it_is_accepted(audit, tmp_path):
 def test_an_op_without_a_reference_is_listed_in_the_verdict(audit):
     status, out, _ = audit("model.py:step")
     assert status == 0
-    assert "Not checked: custom op with no reference: Root (1)" in out
+    assert "Not checked (custom op with no reference): Root (1)" in out
 
 
 def test_filters_reach_the_audit(audit):

@@ -27,7 +27,7 @@ def test_the_exit_status_says_whether_the_traces_diverge(compare, tmp_path):
     status, out, _ = compare("right", "wrong", "--json", "r.json", "--html", "r.html")
     assert status == 1
     assert "in B it is 1.05 times as large" in out
-    assert out.endswith("1 finding; 21 records compared, 20 inherit a difference\n")
+    assert out.endswith("1 finding; 21 records compared, 20 inherit a difference\nWrote r.html, r.json\n")
     assert json.loads((tmp_path / "r.json").read_text())["findings"][0]["record"] == "scale.0.forward"
     assert "inherits from scale.0.forward" in (tmp_path / "r.html").read_text()
     assert compare("right", "wrong", "--accept", "r.json")[0] == 0

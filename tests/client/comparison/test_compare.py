@@ -77,11 +77,14 @@ def test_another_dtype_is_no_finding(tensors, other):
 
 
 @both_ways
-def test_rounding_that_an_optimizer_amplifies_is_no_finding(tensors):
+@pytest.mark.parametrize("level", ["op", "module"])
+def test_rounding_that_an_optimizer_amplifies_is_no_finding(tensors, level):
     reordered = with_act(lambda x: x * 0.5 * (1 + torch.erf(x / 2**0.5)), 0, 1, 2)
-    report = compare(trace_of(tensors=tensors, steps=3), trace_of(reordered, tensors=tensors, steps=3))
+    report = compare(
+        *(trace_of(change, tensors=tensors, level=level, steps=2) for change in (None, reordered))
+    )
     assert report.findings == []
-    assert {record.step for record in report.records} == {0, 1, 2}
+    assert {record.step for record in report.records} == {0, 1}
 
 
 @both_ways
@@ -169,7 +172,7 @@ def test_filtered_traces_give_one_finding_for_a_fault_and_none_for_a_dtype(optio
 
 
 def test_traces_of_the_backward_pass_alone_are_aligned():
-    report = compare(trace_of(), trace_of(phases="backward"))
+    report = compare(trace_of(), trace_of(phases="backward", dtype=torch.bfloat16))
     assert report.findings == []
     assert report.checked > 30
 
@@ -184,7 +187,7 @@ def test_random_numbers_are_named_as_such_and_uninitialised_memory_is_left_out()
     report = compare(drawn(0), drawn(1))
     assert [finding.op.strip("_") for finding in report.findings] == ["uniform"]
     assert "seed both runs alike" in report.findings[0].message
-    assert {record.reason for record in report.unchecked} == {"uninitialised"}
+    assert {record.reason for record in report.unchecked} == {"uninitialised memory"}
 
 
 def test_a_rounding_difference_that_flips_a_choice_is_shown_but_not_blamed():

@@ -54,7 +54,7 @@ def test_a_finding_shows_its_source_and_leads_to_its_record(opened, report_of, f
     page = opened(report_of(finding(), fine=300, unchecked=[Unchecked("rand.0.forward", "rand", "random")]))
     assert page.inner_text("h1") == "1 finding; 301 of 302 records checked on cpu:0"
     assert page.inner_text("code.blamed") == "    return F.gelu(x)"
-    assert "random: rand (1)" in page.inner_text("#remarks")
+    assert page.inner_text("#remarks") == "Not checked (random)\nrand (1)"
     page.click("text=Show among the records")
     playwright.expect(page.locator("[aria-selected=true]")).to_contain_text("gelu.1.forward")
     playwright.expect(page.locator("[aria-selected=true]")).to_be_in_viewport()

@@ -1,0 +1,127 @@
+"""Follows differences along the flow of data, to say how far apart the inputs of two records may be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opscope.client.comparison.growth import (
+    SLACK,
+    SLACK_AFTER_DIVERGENCE,
+    SLACK_FOR_ESTIMATES,
+    is_a,
+    is_float,
+)
+from opscope.client.comparison.operands import Operand, Operands
+from opscope.client.comparison.side import Side
+from opscope.client.comparison.upstream import Legacy, Upstream, merged
+from opscope.hooks.record import FORWARD, Record
+
+_MOST_DRIFT = 0.02
+
+
+class Stray(NamedTuple):
+    """An input that differs by more than whatever made it explains."""
+
+    operand: Operand
+    legacy: Legacy
+
+
+@dataclass(slots=True)
+class Handed:
+    """The difference that two records were handed. It leaves out their strays' own."""
+
+    legacy: Legacy = field(default_factory=Legacy)
+    shift: float = 0.0
+    peak: float = 0.0
+    """With `shift`, the largest among the inputs' distances."""
+    call_error: float = 0.0
+    """The error of the forward call's inputs alone."""
+    reindexed: bool = False
+    """Whether indices or a mask differ, after which the results may differ by any amount."""
+    strays: list[Stray] = field(default_factory=list)
+
+
+class Lineage:
+    """Call `handed` and then `leave` for each pair of records, in A's execution order."""
+
+    def __init__(self, a: Side, b: Side, partners: Mapping[int, Record], operands: Operands) -> None:
+        self._operands = operands
+        self._a, self._b = Upstream(a, partners), Upstream(b, (record.id for record in partners.values()))
+        self._has_gaps = a.has_gaps or b.has_gaps
+        self._coarsest = SLACK * max(a.coarsest_epsilon(), b.coarsest_epsilon())
+        """The error to expect of a forward pass that was not recorded."""
+        self._calls: dict[int | None, Handed] = {}
+        self._finished: list[tuple[int, Legacy]] = []
+        self._so_far = Legacy()
+        self._in_first_pass = True
+
+    def handed(self, a: Record, b: Record) -> Handed:
+        self._in_first_pass &= a.phase == FORWARD and a.step == 0
+        handed, legacies = Handed(), []
+        if call := self._calls.get(a.forward_id):
+            handed = Handed(Legacy(), call.shift, call.peak, call.call_error, call.reindexed)
+            legacies += [call.legacy, self._a.legacies[self._a.side.call_of(a).id]]
+        elif a.phase != FORWARD:
+            legacies.append(merged([self._so_far, Legacy(self._coarsest)]))
+            handed.call_error = legacies[0].error
+        if a.kind == "module" and a.step:  # Its weights are not among its inputs.
+            legacies.append(self._unrecorded(0.0))
+        # Ids count starts, so the records that ran inside this one have greater ids, and came just before.
+        while self._finished and self._finished[-1][0] > a.id:
+            legacies.append(self._finished.pop()[1])
+
+        own, others = (r.inputs if r.phase == FORWARD else r.grad_outputs for r in (a, b))
+        operands = self._operands.nearest(own, others)
+        legacies += [self._admit(operand, handed) for operand in operands]
+        paired = {id(entry) for operand in operands for entry in (operand.a, operand.b)}
+        for upstream, entries in ((self._a, own), (self._b, others)):
+            legacies += [upstream.of(entry) for entry in entries if entry and id(entry) not in paired]
+        if is_a(a, "random"):  # It overwrites uninitialised memory, and is to blame for what it draws.
+            legacies = [legacy for legacy in legacies if not legacy.unset]
+        handed.legacy = merged(legacies)._replace(detour=None)
+        if a.phase == FORWARD:
+            handed.call_error = handed.legacy.error
+            self._calls[a.id] = handed
+        return handed
+
+    def leave(self, a: Record, b: Record, legacy: Legacy) -> None:
+        self._a.legacies[a.id] = self._b.legacies[b.id] = legacy
+        if not legacy.unset:
+            self._finished.append((a.id, legacy))
+            self._so_far = merged([self._so_far, legacy])
+
+    def _admit(self, operand: Operand, handed: Handed) -> Legacy:
+        """What one input adds to `handed`: its measured error, if what made it explains that."""
+        legacy, apart = self._expected(operand), operand.distance
+        if legacy.unset:
+            return Legacy(unset=apart.error > operand.rounding)
+        # Gradients that are summed may cancel.
+        is_sum = max(len(operand.a.producer_ids), len(operand.b.producer_ids)) > 1 and not legacy.detour
+        slack = SLACK_AFTER_DIVERGENCE if legacy.origin else SLACK_FOR_ESTIMATES
+        if apart.error > slack * (legacy.error + operand.rounding) and not is_sum:
+            handed.strays.append(Stray(operand, legacy))
+            return legacy
+        handed.shift, handed.peak = max(handed.shift, apart.shift), max(handed.peak, apart.peak)
+        handed.reindexed |= apart.error > 0 and not is_float(operand.a)
+        if operand.masked or (legacy.origin and apart.error):
+            return Legacy(max(apart.error, legacy.error), legacy.origin)
+        return Legacy(apart.error)
+
+    def _expected(self, operand: Operand) -> Legacy:
+        legacy = merged([self._a.of(operand.a), self._b.of(operand.b)])
+        is_made = self._a.side.producers(operand.a) or self._b.side.producers(operand.b)
+        is_users_own = self._in_first_pass and (operand.a.requires_grad or not self._so_far.origin)
+        if (is_made or is_users_own) and not self._has_gaps:
+            return legacy
+        return merged([legacy, self._unrecorded(operand.rounding)])
+
+    def _unrecorded(self, rounding: float) -> Legacy:
+        """For a tensor that may have come from any earlier one, by a way that was not recorded."""
+        error = max(self._so_far.error, rounding)
+        if not self._in_first_pass:
+            # Gradients through a ReLU, and an optimizer's updates, grow noise to about its square root.
+            error = max(error, min(math.sqrt(error), _MOST_DRIFT))
+        return Legacy(error, self._so_far.origin)

@@ -1,0 +1,78 @@
+"""Pairs the tensors of two records, and measures each pair."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opscope.client.comparison.distance import FLOAT32_EPSILON, Distance, distance, limits
+from opscope.client.comparison.side import results_of
+from opscope.hooks.record import FORWARD, Entry, Record
+
+VISIBLE = 0.1
+"""An error above this is not called agreement, even if rounding explains it."""
+_MASK = -9984
+"""-10,000 in bfloat16."""
+_CANDIDATES = 8
+
+
+class Operand(NamedTuple):
+    """A tensor that both records took or made."""
+
+    position: int
+    a: Entry
+    b: Entry
+    distance: Distance
+
+    @property
+    def rounding(self) -> float:
+        """The error that storing the same tensor on both sides, and summarising it, may give."""
+        summarising = 4 * FLOAT32_EPSILON * self.distance.estimated
+        return max(limits(self.a.dtype).epsilon, limits(self.b.dtype).epsilon) + summarising
+
+    @property
+    def masked(self) -> bool:
+        """Whether it has values so low that a norm does not show the error of the others."""
+        return (self.a.min or 0) <= _MASK
+
+
+class Operands:
+    """Remembers the distances between values, since most tensors appear in several records."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, Distance | None] = {}
+
+    def nearest(self, own: Sequence[Entry | None], others: Sequence[Entry | None]) -> list[Operand]:
+        """Pairs by position, unless that is far off and another tensor of the shape is much nearer."""
+        operands = []
+        for position, entry in enumerate(own):
+            best = None
+            for other in [*others[position : position + 1], *others[:_CANDIDATES]]:
+                if best and best.distance.error < VISIBLE:
+                    break
+                if entry and other and entry.shape == other.shape:
+                    operand = self._measured(position, entry, other)
+                    if not best or (operand and operand.distance.error < best.distance.error / 4):
+                        best = operand
+            operands += [best] if best else []
+        return operands
+
+    def results(self, a: Record, b: Record) -> list[Operand]:
+        own, others = results_of(a), results_of(b)
+        if a.framework != b.framework:
+            # Frameworks differ in the order of an op's inputs, and in its extra outputs.
+            if a.phase != FORWARD:
+                return self.nearest(own, others)
+            own = own[:1]
+        pairs = enumerate(zip(own, others, strict=False))
+        return list(filter(None, (self._measured(n, x, y) for n, (x, y) in pairs if x and y)))
+
+    def _measured(self, position: int, a: Entry, b: Entry) -> Operand | None:
+        if a.content_id and b.content_id:
+            key = a.content_id, a.shape, a.strides, b.content_id, b.shape, b.strides
+            if key not in self._known:
+                self._known[key] = distance(a, b)
+            apart = self._known[key]
+        else:
+            apart = distance(a, b)
+        return apart and Operand(position, a, b, apart)
