@@ -54,7 +54,7 @@ def case_of(name: str, cells: Cells) -> Case:
     disabled = cells.get(REFERENCE, "").strip("'\"").lower() == NO_REFERENCE
     reference = NO_REFERENCE if disabled else _function(cells, REFERENCE)
     attributes: dict[str, Any] = {}
-    for column in ATTRIBUTES:
+    for column in filter(cells.get, ATTRIBUTES):
         with _reading(cells, column) as value:
             attributes |= _attributes(value)
     with _reading(cells, OUTS) as value:

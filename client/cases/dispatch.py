@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import queue
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from opscope.client.audit import revived
@@ -85,6 +87,7 @@ def _arrival(row: Row, options: Options, future: RequestFuture) -> Arrival:
     except OpscopeError as error:
         return _failure(row, options, error, place)
     if finding := revived(fields.pop("finding", None)):
+        finding = replace(finding, file=os.path.abspath(row.table), line=row.number)
         lines = [
             f"{finding.phase}: {finding.message}",
             *(f"{label:8} {text}" for label, text in facts(finding)),

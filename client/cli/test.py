@@ -69,6 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(
             f"-k {arguments.k!r} matches none of the {len(rows)} names, such as {rows[0].name!r}"
         )
+    sys.path += [str(table.parent) for table in arguments.tables]  # For the modules beside a table.
     journal = arguments.json or _private_journal(arguments.tables)
     formats = [(journal, Json()), (arguments.csv, Csv(rows)), (arguments.junit, JUnit())]
     outputs = [(path, form) for path, form in formats if path]

@@ -73,7 +73,7 @@ class Examination:
             if not _same_results(got, again):
                 self._judge(call, again, f"in run {number}, ")  # A wrong value says more than another one.
                 message = f"run {number} gave other bits than run 1, from the same inputs and seed"
-                raise _Failed(_finding(call, got, Fault("wrong", message)))
+                raise _Failed(self._finding(call, got, Fault("wrong", message)))
         return call
 
     def _check_backward(self, call: OpCall) -> None:
@@ -87,12 +87,34 @@ class Examination:
             return
         judgement = self._yardstick.judge(call, got)
         if judgement.fault:
-            raise _Failed(_finding(call, got, judgement.fault, when))
+            raise _Failed(self._finding(call, got, judgement.fault, when))
         if judgement.score is not None:
             self._scores[_phase(call)] = judgement.score
         elif not when:
             reason = ": ".join(filter(None, (judgement.reason, judgement.detail)))
             self._notes.append(f"{'backward ' * call.backward}unchecked: {reason}")
+
+    def _finding(self, call: OpCall, got: Results, fault: Fault, when: str = "") -> Finding:
+        inputs, outputs = (
+            tuple((array.shape, name_of(array.dtype)) for array in arrays if array is not None)
+            for arrays in (call.inputs, got.outputs)
+        )
+        return Finding(
+            record=f"{call.op}.0.{_phase(call)}",
+            op=call.op,
+            phase=_phase(call),
+            step=0,
+            module="",
+            file="",
+            line=0,
+            kind=fault.kind,
+            message=when + fault.message,
+            inputs=inputs,
+            outputs=outputs,
+            worst=fault.worst,
+            excess=fault.excess,
+            evidence=fault.evidence,
+        )
 
     def _time(self) -> dict[str, float]:
         subject = Subject(self._kernel.call(self._kernel.template), self._device)
@@ -109,13 +131,3 @@ def _phase(call: OpCall) -> str:
 def _same_results(first: Results, second: Results) -> bool:
     ours, theirs = ([*results.outputs, *results.changed.values()] for results in (first, second))
     return len(ours) == len(theirs) and all(map(same_bits, ours, theirs))
-
-
-def _finding(call: OpCall, got: Results, fault: Fault, when: str = "") -> Finding:
-    inputs, outputs = (
-        tuple((array.shape, name_of(array.dtype)) for array in arrays if array is not None)
-        for arrays in (call.inputs, got.outputs)
-    )
-    place = f"{call.op}.0.{_phase(call)}", call.op, _phase(call), 0, "", "", 0
-    said = fault.kind, when + fault.message, "", inputs, outputs, fault.worst, fault.excess
-    return Finding(*place, *said, evidence=fault.evidence)

@@ -88,7 +88,7 @@ class Kernel:
         outputs = [self._tensors.to_numpy(tensor) for tensor in tensors_in(result, self.framework)]
         after = [self._tensors.to_numpy(tensor) for tensor in tensors]
         # What should be written to is compared even if it was not, and what should not be, if it was.
-        expected = self.written or (self._binding.constants if outputs else range(len(after)))
+        expected = self.written or self._binding.constants
         changed = {
             position: array
             for position, array in enumerate(after)

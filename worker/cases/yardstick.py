@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import is_
 from typing import Any
 
 from opscope.hooks.adapters import FRAMEWORKS
 from opscope.hooks.adapters.caller import NoBackward
 from opscope.hooks.adapters.replayer import REFERENCE_FAILED
-from opscope.hooks.judge.judgement import Judgement
+from opscope.hooks.judge.judgement import Fault, Judgement
 from opscope.hooks.judge.precision import eps_of
 from opscope.hooks.judge.tolerance import Tolerance
 from opscope.hooks.op_call import OpCall, Results
@@ -33,18 +35,21 @@ class Yardstick:
 
     def judge(self, call: OpCall, got: Results) -> Judgement:
         """Raises `BadCase` if the table's own reference fails, and `NoBackward` if it has no gradients."""
+        if not got.outputs:
+            raise BadCase(
+                "api_name", f"{call.function} returned no tensor and changed none: nothing to check"
+            )
         replayed = self._replay_of(call)
-        if not call.backward:
-            got = self._results_to_compare(got, same_call=replayed is call)
-        count = len(call.output_dtypes if call.backward else got.outputs)
-        tolerances = self._tolerances(got, count, call.backward)
-        judgement = REFERENCE.judge(replayed, got, self._callable(count), tolerances, self._evidence)
+        compared = got if call.backward else self._results_to_compare(got, same_call=replayed is call)
+        count = len(call.output_dtypes if call.backward else compared.outputs)
+        tolerances = self._tolerances(compared, count, call.backward)
+        judgement = REFERENCE.judge(replayed, compared, self._callable(count), tolerances, self._evidence)
         if sum(array.nbytes for array in call.inputs) > _LARGE_BYTES:
             REFERENCE.rest()  # Not after every case, because it may restart the process.
         if judgement.reason == REFERENCE_FAILED and (self._case.reference or self._is_builtin):
             problem = f"the reference {self._name} failed: {judgement.detail}. Name another, or `disable`"
             raise BadCase("golden_api", problem)
-        return judgement.with_evidence(lambda evidence: replace(evidence, call=call))
+        return replace(judgement, fault=judgement.fault and _on_device(judgement.fault, call, got, compared))
 
     def _replay_of(self, call: OpCall) -> OpCall:
         """The call that the reference makes. It returns its results wherever it can."""
@@ -75,12 +80,17 @@ class Yardstick:
         return _Plain(self._name if by_name else self._function, self._framework, count)
 
     def _results_to_compare(self, got: Results, *, same_call: bool) -> Results:
-        written = {position: got.changed[position] for position in self._kernel.written}
-        if not same_call:
-            return Results([*written.values()] or got.outputs)
-        # A result that is both written and returned is judged once, under its output's tolerance.
-        twice = [n for n, array in written.items() if any(same_bits(array, other) for other in got.outputs)]
-        return Results(got.outputs, {n: array for n, array in got.changed.items() if n not in twice})
+        """A result that is written is judged once, as an output, under that output's tolerance."""
+        written = [got.changed[position] for position in self._kernel.written]
+        outputs = got.outputs if same_call or not written else [*written]
+        if self._case.reference:  # It need not write where the kernel does.
+            return Results(outputs)
+        others = {
+            position: array
+            for position, array in got.changed.items()
+            if not any(map(partial(same_bits if position in self._kernel.written else is_, array), outputs))
+        }
+        return Results(outputs, others)
 
     def _tolerances(self, got: Results, count: int, backward: bool) -> list[Tolerance | None]:
         """For a call with `count` outputs. Gradients take the tolerance of the first."""
@@ -96,6 +106,15 @@ class Yardstick:
             rtol, share = pair or (eps and max(eps, _USUAL_RTOL), 0.0)
             stated.append(Tolerance(rtol, _USUAL_ATOL if atol is None else atol, share))
         return stated
+
+
+def _on_device(fault: Fault, call: OpCall, got: Results, compared: Results) -> Fault:
+    """The fault in terms of the device's call, which is the one that a repro makes."""
+    worst = fault.worst
+    for position, array in got.changed.items():
+        if worst and worst.role == "output" and compared.outputs[worst.position] is array:
+            worst = replace(worst, role="changed", position=position)
+    return replace(fault, worst=worst, evidence=fault.evidence and replace(fault.evidence, call=call))
 
 
 def _per_output(entries: tuple[Any, ...], count: int, column: str) -> list[Any]:
