@@ -29,6 +29,7 @@ from opscope.worker.libraries import is_library
 from opscope.worker.script import SCRIPT, Main
 
 _MOST_FIXED = 256
+_NO_FILE = "<dynamic-code>"
 
 
 class Stored:
@@ -154,8 +155,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for value in values:
                 self.dump(value)
         except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
+            too_deep = isinstance(error.__cause__ or error, RecursionError)
+            reason = "its nesting is past Python's recursion limit" if too_deep else str(error).rstrip(".")
             raise TypeError(
-                f"cannot send {label} to a worker: {error}. Make that value inside the function instead"
+                f"cannot send {label} to a worker: {reason}. Make that value inside the function instead"
             ) from None
 
     def reducer_override(self, value: Any) -> Any:
@@ -173,6 +176,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif type(value) is Script:
             self.needs[Need("script", SCRIPT, _existing(value.path))] = None
             return Main, ([os.fspath(value.path), *map(str, value.argv)],)
+        elif type(value) is CodeType:  # cloudpickle drops the file's name, which records and findings need.
+            build, parts = self.dispatch_table[CodeType](value)
+            return build, tuple(value.co_filename if part == _NO_FILE else part for part in parts)
         elif isinstance(value, Stored):
             self.stored.append(value)
             return shipped.stored, (value.key,)

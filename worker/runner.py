@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
-import itertools
 import os
+import re
 import runpy
 import sys
 import traceback
@@ -20,10 +20,12 @@ from opscope.worker.devices import Device
 from opscope.worker.isolation import Isolation
 from opscope.worker.job import Call, Job
 from opscope.worker.libraries import is_opscope
-from opscope.worker.placement import placed_call
+from opscope.worker.placement import place, placed_call
 from opscope.worker.printing import Printed, Printing
 from opscope.worker.shipped import Context
-from opscope.worker.stage import Stage
+from opscope.worker.stage import ProcessStage, ThreadStage
+
+_ON_PURPOSE = re.compile(r"^raise\b|\*[\w.]*args\b|\b(__import__|exec|run_path|load)\(")
 
 
 class Runner:
@@ -41,7 +43,7 @@ class Runner:
         finally:
             if self._printing:
                 self._printing.end()
-        self._stage = Stage(scratch, self._isolation)
+        self._stage = ProcessStage(scratch, self._isolation) if self._isolation else ThreadStage(scratch)
 
     def run(
         self,
@@ -81,9 +83,10 @@ class Runner:
                 self._printing.end()
 
     def load_value(self, header: bytes, buffers: Sequence[Any]) -> Any:
-        """What `Packer.pack_value` packed. Called during a request of the client that packed it."""
+        """What `Packer.pack_value` packed, on the device. Called during a request of the same client."""
         context, start = self._stage.add(header)
-        return shipped.unpickler(header[start:], buffers, context.python).load()
+        value = shipped.unpickler(header[start:], buffers, context.python).load()
+        return value if self._device.local_name == "cpu" else place(value, self._device.local_name, {})
 
     def tidy(self) -> None:
         """Undoes what the last request did to the process."""
@@ -95,12 +98,9 @@ class Runner:
 
     @staticmethod
     def describe(error: BaseException) -> tuple[str, str, str]:
-        """An error's type, its message, and its traceback from where the user's code begins."""
+        """An error's type, its message, and its traceback."""
         told = traceback.TracebackException.from_exception(error)
-        frames = [frame for frame in told.stack if not frame.filename.startswith("<frozen")]
-        theirs = list(itertools.dropwhile(lambda frame: is_opscope(frame.filename), frames))
-        if theirs or not frames or _is_expected(frames[-1]):
-            told.stack[:] = theirs
+        _drop_our_frames(told)
         message = str(told)
         if isinstance(error, SystemExit) and not isinstance(error.code, str):
             message = f"the job exited with status {error.code or 0}"
@@ -134,7 +134,11 @@ def _job_kind(kind: str) -> Callable[[Job], Any]:
     return run
 
 
-def _is_expected(frame: traceback.FrameSummary) -> bool:
-    """Whether opscope's own frames would tell nothing: it raised on purpose, or just called or imported."""
-    callers = ("job.py", "runner.py", "shipped.py", "user_modules.py")
-    return (frame.line or "").startswith("raise") or os.path.basename(frame.filename) in callers
+def _drop_our_frames(told: traceback.TracebackException) -> None:
+    """They stay only where opscope itself went wrong: not where it refused, imported or passed a call on."""
+    frames = [frame for frame in told.stack if not frame.filename.startswith("<frozen")]
+    if frames and is_opscope(frames[-1].filename) and not _ON_PURPOSE.search(frames[-1].line or ""):
+        return
+    told.stack[:] = [frame for frame in frames if not is_opscope(frame.filename)]
+    for earlier in filter(None, (told.__cause__, told.__context__)):
+        _drop_our_frames(earlier)

@@ -1,14 +1,14 @@
-"""Sets a worker's process up as a request's context asks: its modules, import path and working directory.
-
-A stage that a request has left as it found it stays up, since the next request often has the same context.
-"""
+"""Sets a worker up as a request's context asks: its modules, import path and working directory."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import sys
+import threading
+from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import ClassVar
 
 from opscope.worker.isolation import Isolation, State
 from opscope.worker.libraries import is_library
@@ -19,37 +19,18 @@ _MOST_CLIENTS = 8
 _MOST_CONTEXTS = 256
 
 
-class Stage:
-    """Without `isolation` the process is someone else's, and only modules are made importable."""
-
+class Stage(ABC):
     modules: UserModules
     """Those of the client whose request it was last set for."""
 
-    def __init__(self, scratch: Path, isolation: Isolation | None) -> None:
+    def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
-        self._isolation = isolation
-        if isolation:
-            isolation.baseline = isolation.state()
-        self._own_folder = os.getcwd()
         self._contexts: dict[bytes, Context] = {}
         self._clients: dict[str, UserModules] = {}
-        self._context: Context | None = None
-        self._state: State = {}
-        self._module_count = 0
-        self._resident = set(sys.modules)
 
+    @abstractmethod
     def set(self, header: bytes) -> tuple[Context, int]:
         """Gives the header's context, and where it ends."""
-        digest, context, end = self._read(header)
-        if context is not self._context:
-            self._clear()
-            self._build(digest, context)
-        if self._isolation:
-            try:
-                os.chdir(context.folder)
-            except OSError:
-                _change_folder(f"{self.modules.mirror}{context.folder}", self._own_folder, self._scratch)
-        return context, end
 
     def add(self, header: bytes) -> tuple[Context, int]:
         """As `set`, for a stored value that the request needs."""
@@ -57,19 +38,13 @@ class Stage:
         self.modules.enter(digest, context, lasting=True)
         return context, end
 
+    @abstractmethod
     def note_imports(self) -> None:
-        """What the modules that have just been imported did to the settings belongs to them."""
-        if self._isolation:
-            self.modules.effects |= dict.fromkeys(self.modules.imported, self._isolation.changes())
+        """Called when loading a request's code has imported some of the user's modules."""
 
+    @abstractmethod
     def tidy(self) -> None:
-        if self._context and (
-            not self._isolation
-            or self.modules.imported
-            or len(sys.modules) != self._module_count
-            or self._isolation.current() != self._state
-        ):
-            self._clear()
+        """Called after every request, even one that it was never set for."""
 
     def _read(self, header: bytes) -> tuple[bytes, Context, int]:
         digest, length = PREFIX.unpack_from(header)
@@ -81,25 +56,67 @@ class Stage:
             context = self._contexts[digest] = Context.from_bytes(header[PREFIX.size : end])
         return digest, context, end
 
-    def _build(self, digest: bytes, context: Context) -> None:
-        self._context = context
-        self.modules = modules = self._modules_of(context.client)
+    def _enter_modules(self, digest: bytes, context: Context) -> None:
+        modules = self._clients.pop(context.client, None)
+        if modules is None:
+            if len(self._clients) >= _MOST_CLIENTS:
+                shutil.rmtree(self._clients.pop(next(iter(self._clients))).mirror, ignore_errors=True)
+            modules = UserModules(self._scratch / f"sources-{os.urandom(4).hex()}")
+        self.modules = self._clients[context.client] = modules
         current_modules.set(modules)
         modules.enter(digest, context, lasting=False)
-        if self._isolation:
-            if reused := [state for name, state in modules.effects.items() if name in modules.shown]:
-                self._isolation.restore(reused[-1])  # The latest includes the earlier ones.
-            first, others = modules.roots(context)
-            sys.path[:] = dict.fromkeys((*first, *sys.path, *others))
-            self._state, self._module_count = self._isolation.state(), len(sys.modules)
+
+
+class ProcessStage(Stage):
+    """It stays up if a request leaves it as it found it, since the next often has the same context."""
+
+    def __init__(self, scratch: Path, isolation: Isolation) -> None:
+        super().__init__(scratch)
+        self._isolation = isolation
+        isolation.baseline = isolation.state()
+        self._own_folder = os.getcwd()
+        self._resident = set(sys.modules)
+        self._context: Context | None = None
+        self._state: State = {}
+        self._module_count = 0
+
+    def set(self, header: bytes) -> tuple[Context, int]:
+        digest, context, end = self._read(header)
+        if context is not self._context:
+            self._clear()
+            self._build(digest, context)
+        try:
+            os.chdir(context.folder)
+        except OSError:
+            choices = (f"{self.modules.mirror}{context.folder}", self._own_folder)
+            os.chdir(next(filter(os.path.isdir, choices), self._scratch))
+        return context, end
+
+    def note_imports(self) -> None:
+        self.modules.effects |= dict.fromkeys(self.modules.imported, self._isolation.changes())
+
+    def tidy(self) -> None:
+        if self._context and (
+            self.modules.imported
+            or len(sys.modules) != self._module_count
+            or self._isolation.current() != self._state
+        ):
+            self._clear()
+
+    def _build(self, digest: bytes, context: Context) -> None:
+        self._context, self._state = context, {}  # If this fails, `tidy` will take it down.
+        self._enter_modules(digest, context)
+        if reused := [state for name, state in self.modules.effects.items() if name in self.modules.shown]:
+            self._isolation.restore(reused[-1])  # The latest includes the earlier ones.
+        first, others = self.modules.roots(context)
+        sys.path[:] = dict.fromkeys((*first, *sys.path, *others))
+        self._state, self._module_count = self._isolation.state(), len(sys.modules)
 
     def _clear(self) -> None:
         context, self._context = self._context, None
         if context is None:
             return
         self.modules.leave()
-        if not self._isolation:
-            return
         baseline = self._isolation.baseline
         if len(sys.modules) != len(self._resident):
             added = [entry for entry in sys.path if entry not in baseline["path"]]
@@ -109,21 +126,30 @@ class Stage:
             baseline["path"] += filter(is_library, added)  # A library's vendored packages.
         self._isolation.restore(baseline)
 
-    def _modules_of(self, client: str) -> UserModules:
-        modules = self._clients.pop(client, None)
-        if modules is None:
-            if len(self._clients) >= _MOST_CLIENTS:
-                shutil.rmtree(self._clients.pop(next(iter(self._clients))).mirror, ignore_errors=True)
-            modules = UserModules(self._scratch / f"sources-{os.urandom(4).hex()}")
-        self._clients[client] = modules
-        return modules
 
+class ThreadStage(Stage):
+    """For a worker in someone else's process: it only makes modules importable.
 
-def _change_folder(*choices: str | Path) -> None:
-    """To the first that can be entered."""
-    for folder in choices:
-        try:
-            os.chdir(folder)
-        except OSError:
-            continue
-        return
+    All such workers share `sys.modules`, so nothing is taken out of it while any of them runs a request.
+    """
+
+    _lock: ClassVar = threading.Lock()
+    _running: ClassVar[dict[Stage, None]] = {}
+    _entered: ClassVar[dict[UserModules, None]] = {}
+
+    def set(self, header: bytes) -> tuple[Context, int]:
+        digest, context, end = self._read(header)
+        with self._lock:
+            self._running[self] = None
+            self._enter_modules(digest, context)
+            self._entered[self.modules] = None
+        return context, end
+
+    def note_imports(self) -> None:
+        """The settings are not this worker's to keep."""
+
+    def tidy(self) -> None:
+        with self._lock:
+            self._running.pop(self, None)
+            while self._entered and not self._running:
+                self._entered.popitem()[0].leave()

@@ -12,7 +12,7 @@ import linecache
 import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -86,7 +86,9 @@ class UserModules:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name not in self.shown:
-            return None
+            # A file beside the target, such as `statistics.py`, hides Python's own only if it is imported.
+            standard = name in sys.stdlib_module_names
+            return PathFinder.find_spec(name, list(filter(is_library, sys.path))) if standard else None
         file = self._files[name]
         inside = [os.path.dirname(file)] if os.path.basename(file) == "__init__.py" else None
         return importlib.util.spec_from_file_location(

@@ -40,7 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell is no error.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments = _parser(words[0] if words else None).parse_args(words)
+        arguments, unknown = _parser(words[0] if words else None).parse_known_args(words)
+        if unknown:
+            hint = "a script's own go after --" if "target" in arguments else "see --help"
+            raise UsageError(f"unrecognized arguments: {' '.join(unknown)}; {hint}")
         arguments.passed_on = passed_on
         status: int = arguments.run(arguments)
         sys.stdout.flush()

@@ -88,6 +88,28 @@ def test_a_module_arrives_with_its_tied_weights_gradients_and_layout(client):
     assert tied and strides == x.stride() and all(map(torch.equal, got, expected))
 
 
+def test_what_pytorch_itself_does_not_pickle_is_sent(client):
+    import torch
+
+    normed, x = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2)), torch.ones(2)
+    assert torch.equal(client.run(normed, x), normed(x))
+    assert [client.run(op, x).tolist() for op in (torch.ops.aten.neg, torch.ops.aten.neg.default)] == [
+        [-1, -1]
+    ] * 2
+
+
+def test_code_that_is_sent_by_value_keeps_its_file_and_lines(client):
+    def fail():
+        return [1 / n for n in (0,)]
+
+    with pytest.raises(RemoteError) as caught:
+        client.run(fail)
+    assert (
+        f'File "{__file__}"' in caught.value.traceback and "[1 / n for n in (0,)]" in caught.value.traceback
+    )
+    assert "dynamic-code" not in caught.value.traceback
+
+
 def test_an_argument_that_is_given_twice_is_one_writable_object(client):
     def add_in_place(a, b):
         a += 1
@@ -125,6 +147,12 @@ def test_a_users_own_worker_and_client_modules_do_not_collide(one, write):
     write("worker.py", "NAME = 'my worker'")
     write("client.py", "import worker\ndef f(): return worker.NAME")
     assert one.run("client.py:f") == "my worker"
+
+
+def test_a_file_that_is_not_imported_hides_no_standard_module(one, write):
+    write("colorsys.py", "raise SystemExit('not the standard one')")
+    write("job.py", "def f(name): return __import__(name).ONE_THIRD")
+    assert one.run("job.py:f", "colorsys") == 1 / 3
 
 
 def test_only_the_users_imported_files_are_sent(write):
@@ -300,11 +328,20 @@ def test_a_traceback_starts_in_the_users_code(client, write):
     assert "def f(:" in caught.value.traceback and "runner.py" not in caught.value.traceback
 
 
+def test_a_traceback_through_a_capture_shows_no_frame_of_ours(client, write):
+    write("model.py", "import torch\ndef f(): return torch.ones(2) @ torch.ones(3)")
+    with pytest.raises(RemoteError) as caught:
+        client.capture("model.py:f")
+    assert caught.value.traceback.count("File ") == 1 and "model.py" in caught.value.traceback
+
+
 def test_what_cannot_be_sent_is_refused_at_once(client, write):
     with pytest.raises(FileNotFoundError, match=r"missing\.py"):
         client.submit("missing.py:f")
     with pytest.raises(ValueError, match=r"Script\(path\)"):
         client.submit("model.py")
+    with pytest.raises(TypeError, match="nesting"):
+        client.submit(len, functools.reduce(lambda inner, _: [inner], range(100_000), []))
     with pytest.raises(TypeError, match="cannot run a int"):
         client.submit(3)
     with pytest.raises(TypeError, match=r"cannot send print to a worker: .*lock"):

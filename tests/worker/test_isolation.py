@@ -108,6 +108,14 @@ def test_a_users_module_hides_a_loaded_one_only_for_its_request(one, other, tmp_
     assert other.run("msgpack.packb", 1) == b"\x01"
 
 
+def test_workers_on_threads_share_a_file_and_leave_the_process_as_it_was(tmp_path):
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(0.002)\ndef f(x): return x")
+    finders = list(sys.meta_path)
+    with LocalCluster("cpu:0,cpu:1,cpu:2", "inproc") as cluster, Client(cluster.address) as client:
+        assert list(client.map(f"{tmp_path}/slow.py:f", range(300))) == list(range(300))
+    assert "slow" not in sys.modules and sys.meta_path == finders
+
+
 def test_an_init_file_runs_once_and_its_effects_last(tmp_path):
     (tmp_path / "back_end.py").write_text("loads = []")
     (tmp_path / "init.py").write_text(

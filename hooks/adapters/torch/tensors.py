@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,10 @@ class TorchTensors(Tensors):
         )
 
     def reduce(self, tensor: Any) -> tuple[Any, ...] | None:
+        if isinstance(tensor, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return pkgutil.resolve_name, (f"torch:ops.{tensor}",)
+        if isinstance(tensor, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(tensor):
+            return object.__new__, (type(tensor),), vars(tensor)  # It refuses because its class is unnamed.
         if type(tensor) not in _STOCK_TYPES or not _has_values(tensor):
             return None
         gradient = tensor.grad if tensor.is_leaf else None

@@ -45,6 +45,7 @@ def test_a_mistyped_target_is_refused_before_a_cluster_starts(words, message):
     ("flags", "message"),
     [
         (["--devices", "gpu:0"], "'gpu:0' is not a device"),
+        (["--lr", "3"], "a script's own go after --"),
         (["--init", "missing.py"], "there is no file missing.py"),
         (["--address", "missing.json"], "there is no connection file"),
         (["--address", "x", "--devices", "cpu"], "leave them or --address out"),
