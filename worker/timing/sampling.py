@@ -61,7 +61,7 @@ def _collect(take: Callable[[], float], repeats: int | None, min_time: float) ->
     seconds = _at_least(take, min_time, _ENOUGH_SAMPLES)
     seconds += [take() for _ in range(_LEAST_SAMPLES - len(seconds))]
     for _ in range(3):
-        if _standard_error(seconds) <= _PRECISION * statistics.median(seconds):
+        if _drifts(seconds) or _standard_error(seconds) <= _PRECISION * statistics.median(seconds):
             break
         seconds += _at_least(take, min_time, 1)
     return seconds
