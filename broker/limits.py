@@ -20,6 +20,8 @@ class Limits(NamedTuple):
     """The part of those that waits in the broker's own memory."""
     stall_seconds: int = 30
     """How long a worker waits for a client that has stopped reading or sending."""
+    start_seconds: int = 600
+    """How long a new worker may take, with its init file, before that start counts as failed."""
 
     @classmethod
     def from_environment(cls) -> Limits:

@@ -24,8 +24,8 @@ ANY_SPAWN = 0
     HELLO, WELCOME, DISMISS, BYE, PING, PONG, PASS,
     SUBMIT, CANCEL, RELEASE, STATUS, STARTED, DONE, FAILED,
     OFFER, ACCEPT, RUN, CLOCK, STALLED, RESULT, FORGET,
-    STOP, EXITED, LEAVING,
-) = range(24)  # fmt: skip
+    STOP, EXITED, LEAVING, ECHO,
+) = range(25)  # fmt: skip
 
 Signatures = dict[int, tuple[type, ...]]
 
@@ -51,6 +51,7 @@ FROM_ROLE = {
             ACCEPT: (int,),
             CLOCK: (int, bool),
             STALLED: (int,),
+            ECHO: (int,),
             RESULT: (int, bool, bytes),
             PASS: (int, bytes),
         }

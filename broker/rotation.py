@@ -52,6 +52,7 @@ class Rotation(Generic[D, R]):
         # A plain dict is slow to find its first key after many removals; an OrderedDict is not.
         self._idle: dict[str, OrderedDict[D, None]] = {}
         self._registered: dict[str, set[D]] = {}
+        self._idle_of: dict[D, list[OrderedDict[D, None]]] = {}  # Those of `_idle` that a device belongs in.
         self._queues: dict[Hashable, dict[str, OrderedDict[R, None]]] = {}
         self._lanes: dict[str, OrderedDict[Hashable, int]] = {}  # The clients, with their places in turn.
         self._turns = itertools.count()
@@ -62,17 +63,16 @@ class Rotation(Generic[D, R]):
         """From now on, requests wait for `device` even while it is not ready."""
         for selector in device.selectors:
             self._registered.setdefault(selector, set()).add(device)
-            self._idle.setdefault(selector, OrderedDict())
+        self._idle_of[device] = [self._idle.setdefault(s, OrderedDict()) for s in device.selectors]
 
     def unregister(self, device: D, expected_until: float = 0.0) -> None:
         """Requests that only `device` matches go on waiting for its return until `expected_until`."""
         self.withdraw(device)
-        for selector in device.selectors:
-            if device in (devices := self._registered.get(selector, set())):
-                devices.remove(device)
-                self._expected[selector] = max(expected_until, self._expected.get(selector, 0.0))
-                if not devices:
-                    del self._registered[selector], self._idle[selector]
+        for selector in device.selectors if self._idle_of.pop(device, None) else ():
+            self._registered[selector].remove(device)
+            self._expected[selector] = max(expected_until, self._expected.get(selector, 0.0))
+            if not self._registered[selector]:
+                del self._registered[selector], self._idle[selector]
 
     def can_serve(self, selector: str, now: float) -> bool:
         return selector in self._registered or now < self._expected.get(selector, 0.0)
@@ -104,10 +104,10 @@ class Rotation(Generic[D, R]):
 
     def ready(self, device: D) -> R | None:
         """Gives the request that a registered `device` now runs, or None if it joins the rotation."""
-        lanes = [lane for selector in device.selectors if (lane := self._lanes.get(selector))]
+        lanes = [*filter(None, map(self._lanes.get, device.selectors))]
         if not lanes:
-            for selector in device.selectors:
-                self._idle[selector][device] = None
+            for idle in self._idle_of[device]:
+                idle[device] = None
             return None
         client = next(iter(lanes[0] if len(lanes) == 1 else min(lanes, key=_first_turn)))
         turn = next(self._turns)
@@ -122,9 +122,8 @@ class Rotation(Generic[D, R]):
         return request
 
     def withdraw(self, device: D) -> None:
-        for selector in device.selectors:
-            if idle := self._idle.get(selector):
-                idle.pop(device, None)
+        for idle in self._idle_of.get(device, ()):
+            idle.pop(device, None)
 
     def remove(self, request: R) -> None:
         """Takes a waiting request out."""

@@ -69,9 +69,10 @@ class Broker:
             self._send, self._limits, lambda: time.monotonic() < grace_ends or expecting(), time.time_ns()
         )
         self._hosts = Hosts(dispatch, lambda peer, reason: self._dismiss(peer, reason, retry=True))
-        self._handlers: dict[int, Callable[..., None]] = {
+        self._handlers: dict[int, Callable[..., object]] = {
             protocol.BYE: self._drop,
             protocol.PONG: self._pong,
+            protocol.ECHO: lambda peer, number: self._send(peer, (protocol.ECHO, number)),
             protocol.STATUS: self._tell_status,
             protocol.SUBMIT: dispatch.submit,
             protocol.CANCEL: dispatch.cancel,

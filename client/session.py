@@ -10,6 +10,7 @@ unless the very next message is its answer.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import os
@@ -66,7 +67,7 @@ class Session:
         self._mailbox = Mailbox()
         self._post = self._mailbox.post
         self._callbacks = Serial()
-        self._turn = threading.Lock()
+        self._turn = threading.RLock()  # Unlike a Lock, it knows whether this thread holds it.
         self._admission = threading.RLock()  # Nothing is added to `_pending` once `_closing` is set.
         self._closing = False
         self._give_up_at: dict[int, float] = {}  # For the requests that wait for a lost broker.
@@ -77,9 +78,12 @@ class Session:
 
     def submit(self, request: Request, options: Options) -> RequestFuture:
         exchange = self._prepare(request, options)
-        future = self._track(exchange)
-        self._post(partial(self._send, exchange))
-        return future
+        try:
+            self._hand_over(exchange, partial(self._send, exchange))
+        except KeyboardInterrupt:
+            self.cancel(exchange.id)
+            raise
+        return exchange.future
 
     def run(self, request: Request, options: Options) -> Any:
         exchange = self._prepare(request, options)
@@ -89,6 +93,8 @@ class Session:
                 return exchange.outcome(answer)
             return exchange.future.result()
         except KeyboardInterrupt:
+            with contextlib.suppress(RuntimeError):  # It may have struck just as the turn was taken.
+                self._turn.release()
             self.cancel(exchange.id)
             raise
 
@@ -141,37 +147,35 @@ class Session:
         self._check_open()
         return Exchange(self, next(self._ids), request, self._packer.pack(request), options)
 
-    def _track(self, exchange: Exchange) -> RequestFuture:
-        future = exchange.future = RequestFuture(partial(self.cancel, exchange.id), self._call_back)
+    def _hand_over(self, exchange: Exchange, step: Callable[[], object], first: bool = False) -> None:
+        """Makes a request the I/O thread's, which takes `step` next."""
+        exchange.future = RequestFuture(partial(self.cancel, exchange.id), self._call_back)
         with self._admission:
             self._check_open()
             self._pending[exchange.id] = exchange
-        return future
+        self._post(step, first)
 
     def _run_directly(self, exchange: Exchange) -> bytes | None:
         """The answer, or None if the request has become the I/O thread's."""
         if self._pending or exchange.needs or not self._turn.acquire(timeout=_DIRECT_SECONDS):
-            self._track(exchange)
-            self._post(partial(self._send, exchange))
+            self._hand_over(exchange, partial(self._send, exchange))
             return None
         try:
-            then: Callable[[], object] = partial(self._send, exchange)
-            if connection := self._connection:
-                try:
-                    connection.send(exchange.submission(connection.pack))
-                    exchange.sent = True
-                    message = connection.receive(_DIRECT_SECONDS)
-                    if message and message[0] == protocol.DONE and message[1] == exchange.id:
-                        answer: bytes = message[3]
-                        return answer
-                    then = partial(self._handle, message)
-                except (Lost, Rejected) as error:
-                    then = partial(self._lose, error)
-            self._track(exchange)
-            self._post(then, first=True)
-            return None
+            if (connection := self._connection) is None:
+                self._hand_over(exchange, partial(self._send, exchange))
+                return None
+            connection.send(exchange.submission(connection.pack))
+            exchange.sent = True
+            message = connection.receive(_DIRECT_SECONDS)
+            if message and message[0] == protocol.DONE and message[1] == exchange.id:
+                answer: bytes = message[3]
+                return answer
+            self._hand_over(exchange, partial(self._handle, message), first=True)
+        except (Lost, Rejected) as error:
+            self._hand_over(exchange, partial(self._lose, error), first=True)
         finally:
             self._turn.release()
+        return None
 
     def _call_back(self, call: Callable[[], object]) -> None:
         if threading.current_thread() is self._thread:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import threading
@@ -20,6 +21,7 @@ from opscope.hooks.codec import Encoded
 
 _PRINTED_CHARACTERS = 1 << 14
 _WAIT_SECONDS = 0.5
+_FLUSH_SECONDS, _FLUSH_SHARE = 0.2, 0.05
 
 
 class Abandoned(BaseException):
@@ -42,18 +44,22 @@ class Channel:
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._credit = protocol.WINDOW_BYTES
+        self._flush_since = -math.inf  # The time for flushes has been saved up since then.
         self._abandoned = self._ended = False
         self._arguments: weakref.ref[Any] | None = None
 
-    def arguments(self, form: Any) -> Parts:
-        return form if type(form) is list else self._take(payload.ARGUMENTS, form)
+    def arguments(self, form: Any, key: int = payload.ARGUMENTS) -> tuple[bytes, Parts]:
+        """A payload's header, and its buffers, which are writable."""
+        if type(form) is list:
+            return form[0], [*map(bytearray, form[1:])]
+        header, *buffers = self._take(key, form)
+        return bytes(header), buffers
 
-    def fetch(self, key: int) -> Parts:
+    def fetch(self, key: int) -> tuple[bytes, Parts]:
         """The payload of a value that the client has `put`."""
         with self._lock:
             self._tell(payload.FETCH, key)
-            form = self._await(payload.FOUND)[1]
-            return form if type(form) is list else self._take(key, form)
+            return self.arguments(self._await(payload.FOUND)[1], key)
 
     def emit(self, event: Encoded) -> None:
         with self._lock:
@@ -63,6 +69,7 @@ class Channel:
                 self._tell(payload.EVENT, self._hand_over(parts, "an event"))
                 # Only now: this comes back once the event has been read, which its chunks must not wait for.
                 self._credit -= payload.size_of(parts) + payload.NOTE_BYTES
+                self._flush()
 
     def printed(self, stream: int, text: str) -> None:
         step = min(_PRINTED_CHARACTERS, self._connection.limits.header_bytes // 16)
@@ -71,6 +78,7 @@ class Channel:
                 piece = protocol.text(text[start : start + step])
                 self._spend(len(piece))
                 self._tell(payload.PRINTED, stream, piece)
+                self._flush()
 
     def hand_over_result(self, result: Encoded) -> Any:
         """The form in which the client gets `result`."""
@@ -158,26 +166,47 @@ class Channel:
         except (Lost, Rejected):
             raise self._abandon() from None
 
+    def _flush(self) -> None:
+        """Waits until the broker has all that was sent, so that a crash in the job's next line loses none.
+
+        A job that sends without pause, or from far away, spends only a small share of its time on this.
+        """
+        start = time.monotonic()
+        allowance = min(_FLUSH_SECONDS, (start - self._flush_since) * _FLUSH_SHARE)
+        if allowance < _FLUSH_SECONDS / 10:
+            return
+        echo = [protocol.ECHO, time.monotonic_ns()]
+        self._send(tuple(echo))
+        while (left := start + allowance - time.monotonic()) > 0 and self._receive(left) != echo:
+            pass
+        now = time.monotonic()
+        self._flush_since = now - (allowance - (now - start)) / _FLUSH_SHARE
+
     def _await(self, kind: int) -> list[Any]:
         """The client's next note of one kind, with its raw frame as a last field."""
         deadline = time.monotonic() + self._connection.limits.stall_seconds
         while not self._abandoned and time.monotonic() < deadline:
-            try:
-                message = self._connection.receive(_WAIT_SECONDS)
-            except (Lost, Rejected):
-                raise self._abandon() from None
-            if message is None or message[0] == protocol.PING:
-                continue
-            if message[:2] != [protocol.PASS, self._ticket]:
-                self._put_aside(message)
-                continue
-            note = [*msgpack.unpackb(message[2]), message[3]]
-            if note[0] == payload.CREDIT:
-                self._credit = min(self._credit + note[1], protocol.WINDOW_BYTES)
-            if note[0] == kind:
-                return note
+            message = self._receive(_WAIT_SECONDS)
+            if message and message[0] == protocol.PASS and message[1] == kind:
+                return message[1:]
         self._send((protocol.STALLED, self._ticket))
         raise self._abandon()
+
+    def _receive(self, timeout: float) -> list[Any] | None:
+        """The next message. A note about this request comes unpacked, after PASS. Credit is counted here."""
+        try:
+            message = self._connection.receive(timeout)
+        except (Lost, Rejected):
+            raise self._abandon() from None
+        if message is None or message[0] in (protocol.PING, protocol.ECHO):
+            return message
+        if message[:2] != [protocol.PASS, self._ticket]:
+            self._put_aside(message)
+            return None
+        note = msgpack.unpackb(message[2])
+        if note[0] == payload.CREDIT:
+            self._credit = min(self._credit + note[1], protocol.WINDOW_BYTES)
+        return [protocol.PASS, *note, message[3]]
 
     def _abandon(self) -> Abandoned:
         self._abandoned = True

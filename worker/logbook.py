@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import struct
 import sys
@@ -23,19 +24,20 @@ class Logbook:
             descriptor = _unnamed_file()
             os.write(descriptor, bytes(_TEXT_AT))
         self.descriptor = descriptor
+        self._head = mmap.mmap(descriptor, _TEXT_AT)
 
     def note(self, ticket: int, busy: bool) -> None:
-        os.pwrite(self.descriptor, _PROGRESS.pack(ticket, True, busy), 0)
+        self._head[: _PROGRESS.size] = _PROGRESS.pack(ticket, True, busy)  # `pack_into` would zero it first.
 
     def progress(self) -> tuple[int, bool, bool]:
-        return _PROGRESS.unpack(os.pread(self.descriptor, _PROGRESS.size, 0))
+        return _PROGRESS.unpack_from(self._head)
 
     def note_end(self, exit_code: int) -> None:
-        os.pwrite(self.descriptor, _END.pack(True, exit_code), _END_AT)
+        _END.pack_into(self._head, _END_AT, True, exit_code)
 
     def exit_code(self) -> int | None:
         """Negative for a signal, as in `subprocess`."""
-        ended, exit_code = _END.unpack(os.pread(self.descriptor, _END.size, _END_AT))
+        ended, exit_code = _END.unpack_from(self._head, _END_AT)
         return exit_code if ended else None
 
     def write(self, text: str) -> None:
@@ -45,11 +47,12 @@ class Logbook:
         return os.pread(self.descriptor, _MOST_TEXT, _TEXT_AT).decode(errors="replace")
 
     def close(self) -> None:
+        self._head.close()
         os.close(self.descriptor)
 
 
 def _unnamed_file() -> int:
     if sys.platform == "linux":
-        return os.memfd_create("opscope-logbook")  # A full disk cannot stop it.
+        return os.memfd_create("logbook")  # A full disk cannot stop it.
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -20,6 +20,7 @@ from opscope.broker.segments import Mappings
 from opscope.worker.channel import Channel
 from opscope.worker.devices import Device
 from opscope.worker.logbook import Logbook
+from opscope.worker.placement import place
 from opscope.worker.runner import Runner
 from opscope.worker.spawning import Orders
 
@@ -117,14 +118,14 @@ class _Worker:
         """In a frame of its own, so that the arguments are unreachable once it has returned."""
 
         def stored(key: int) -> Any:
-            values = self._stored.setdefault(client, {})
+            values, device = self._stored.setdefault(client, {}), Device(*self._orders.device).local_name
             if key not in values:
-                header, *buffers = channel.fetch(key)
-                values[key] = self._runner.load_value(bytes(header), _writable(buffers))
+                value = self._runner.load_value(*channel.fetch(key))
+                values[key] = value if device == "cpu" else place(value, device, {})
             return values[key]
 
-        header, *buffers = channel.arguments(msgpack.unpackb(request))
-        result = self._runner.run(bytes(header), _writable(buffers), channel.emit, channel.printed, stored)
+        header, buffers = channel.arguments(msgpack.unpackb(request))
+        result = self._runner.run(header, buffers, channel.emit, channel.printed, stored)
         return channel.hand_over_result(result) if os.getpid() == self._pid else None
 
     def _forget(self, client: int, key: int | None) -> None:
@@ -133,7 +134,3 @@ class _Worker:
             self._mappings.trim(client)
         else:
             self._stored.get(client, {}).pop(key, None)
-
-
-def _writable(buffers: list[Any]) -> list[Any]:
-    return [bytearray(buffer) if type(buffer) is bytes else buffer for buffer in buffers]

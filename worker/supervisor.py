@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from opscope.broker import protocol
 from opscope.broker.connection import RETRY_SECONDS, Connection, Lost
+from opscope.broker.limits import variable
 from opscope.worker.devices import Device
 from opscope.worker.keeper import adopt_orphans
 from opscope.worker.logbook import Logbook
@@ -43,6 +44,8 @@ class _Post:
     stopped: bool = False
     failed_starts: int = 0
     start_at: float = 0.0
+    """When its worker started, or the next one may."""
+    overdue: bool = False
     last_ticket: int = 0
     last_end: End | None = None
 
@@ -67,6 +70,7 @@ class Supervisor:
         self._id = os.urandom(16).hex()
         self._posts = {device.name: _Post(device) for device in devices}
         self._connection: Connection | None = None
+        self._joined_at = 0.0
         self._leaving = self._stopping = False
 
     def serve(self) -> None:
@@ -119,6 +123,7 @@ class Supervisor:
             "killable": not self._threads,
         }
         connection = Connection(self._address, "supervisor", details)
+        self._joined_at = time.monotonic()
         log.info("joined the broker at %s with %s", connection.endpoint, ", ".join(self._posts))
         return connection
 
@@ -151,14 +156,23 @@ class Supervisor:
                 post.last_ticket, joined, _ = post.spawn.logbook.progress()
                 # One that joins and then dies by itself, unused, is no better than one that never joins.
                 failed = not joined or (not post.last_ticket and exit_code != -signal.SIGKILL)
-                self._ended(post, post.spawn.bury(exit_code), failed_start=failed and not post.stopped)
+                end = post.spawn.bury(exit_code)
+                if post.overdue:
+                    end = end._replace(cause=f"took more seconds than {variable('start_seconds')} allows")
+                self._ended(post, end, failed_start=post.overdue or (failed and not post.stopped))
             else:
-                ticket, _, busy = post.spawn.logbook.progress()
-                if busy and (self._connection is None or ticket < self._connection.first_ticket):
-                    self._stop(post)
+                self._watch(post, post.spawn)
+
+    def _watch(self, post: _Post, spawn: Spawn) -> None:
+        ticket, joined, busy = spawn.logbook.progress()
+        if self._connection and not joined:
+            waited = time.monotonic() - max(post.start_at, self._joined_at)
+            post.overdue = waited > self._connection.limits.start_seconds
+        if post.overdue or (busy and (self._connection is None or ticket < self._connection.first_ticket)):
+            self._stop(post)
 
     def _start(self, post: _Post) -> None:
-        post.number += 1
+        post.number, post.start_at, post.overdue = post.number + 1, time.monotonic(), False
         try:
             with contextlib.ExitStack() as undo:
                 scratch = tempfile.mkdtemp(prefix="opscope-worker-")

@@ -80,6 +80,13 @@ def test_an_init_file_that_fails_is_reported_at_once(tmp_path, transport):
         LocalCluster("cpu:0", transport, init=tmp_path / "init.py")
 
 
+def test_an_init_file_that_hangs_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPSCOPE_MAX_START_SECONDS", "1")
+    (tmp_path / "init.py").write_text("import signal; signal.pause()")
+    with pytest.raises(OpscopeError, match="OPSCOPE_MAX_START_SECONDS"):
+        LocalCluster("cpu:0", init=tmp_path / "init.py")
+
+
 def test_a_wrong_transport_or_init_path_is_named():
     with pytest.raises(ValueError, match="no transport 'udp'"):
         LocalCluster("cpu:0", "udp")

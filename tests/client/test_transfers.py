@@ -166,10 +166,10 @@ def test_a_released_value_serves_the_requests_already_submitted_and_no_more(clie
 
 @pytest.mark.cluster
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("transport", ["ipc", "tcp"])
-def test_5_gib_make_the_round_trip(transport):
-    if psutil.virtual_memory().available < 17 << 30:
-        pytest.skip("needs 17 GiB of free memory")
+@pytest.mark.parametrize(("transport", "gib_needed"), [("ipc", 12), ("tcp", 17)])
+def test_5_gib_make_the_round_trip(transport, gib_needed):
+    if psutil.virtual_memory().available < gib_needed << 30:
+        pytest.skip(f"needs {gib_needed} GiB of free memory")
     sent = np.zeros(5 << 30, np.uint8)  # Untouched pages take no memory.
     marks = np.linspace(0, sent.size - 1, 250).astype(np.int64)
     sent[marks] = np.arange(1, 251)
