@@ -34,7 +34,7 @@ _is_other_function = _any_of(r"""
 """)
 _is_other_method = _any_of(r"""
     _.* .*hooks? is_.* set_.+ .*storage.* .*_cache .*_cpp offload.* requires_grad_ wait_pipeline
-    (as)?numpy tolist item value get_bytes data_(ptr|sync) init_data to_dlpack
+    (as)?numpy tolist item value get_bytes data_(ptr|sync) init_data assign_value to_dlpack
     dim ndimension numel nelement stride
 """)
 _is_other_primitive = _any_of(r"""

@@ -15,8 +15,6 @@ from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any, Protocol
 
-from mindspore.graph.api import _pynative_executor as executor
-
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -77,17 +75,6 @@ def detour(owner: Any, name: str, handler: Handler) -> Detour:
     return _InheritedDetour(owner, name, handler)
 
 
-class Synchronous:
-    """Runs each op in the thread that calls it. Waiting for MindSpore's own threads takes 20 times as long."""
-
-    def lay(self) -> None:
-        self._was_already = executor.disable_frontend_and_bprop_pipeline()
-
-    def lift(self) -> None:
-        if not self._was_already:
-            executor.enable_frontend_and_bprop_pipeline()
-
-
 class _CodeDetour:
     """For a function written in Python, under every name that it has."""
 
@@ -138,7 +125,9 @@ def _stub(free_variables: int) -> CodeType:
         "        return route(args, kwargs)\n"
         f"        ({names})\n"
     )
-    code = compile(source, f"{__file__}:stub", "exec")
+    code = compile(
+        source, "<frozen opscope detour>", "exec"
+    )  # Named as code with no file, and not the user's.
     for _ in ("enclosing", "stub"):
         code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
     return code

@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import mindspore as ms
@@ -24,11 +24,11 @@ from opscope.hooks.adapters.mindspore.detours import (
     Detours,
     Function,
     Kwargs,
-    Synchronous,
     detour,
 )
 from opscope.hooks.adapters.mindspore.formulas import FORMULAS
 from opscope.hooks.adapters.mindspore.naming import ADAPTER as NAMING
+from opscope.hooks.adapters.mindspore.runtime import ADAPTER as RUNTIME
 from opscope.hooks.adapters.mindspore.tensors import ADAPTER as TENSORS
 from opscope.hooks.adapters.mindspore.trust import computes_in_float64
 from opscope.hooks.adapters.replayer import NO_KERNEL, OPAQUE, RANDOM, NoReference, Replayer, named
@@ -79,6 +79,7 @@ class MindSporeReplayer(Replayer):
         return lambda *args, **settings: found(**settings)(*args)
 
     def replay(self, function: Function, call: OpCall, *, wide: bool, noise: float = 0) -> Results:
+        _use_the_cpu()
         run = partial(_run, function, wide=wide)
         try:
             with _REPLAYING, _IN_FLOAT64 if wide else contextlib.nullcontext():
@@ -104,6 +105,12 @@ class MindSporeReplayer(Replayer):
             self._precise[key] = precise
         if precise is False:
             raise NoReference(IMPRECISE)
+
+
+@cache
+def _use_the_cpu() -> None:
+    """A build for Ascend would look for a card. Not on import, since the worker asks for traits too."""
+    RUNTIME.bind("cpu", threads=1)
 
 
 def _run(function: Function, call: OpCall, wide: bool) -> Results:
@@ -188,6 +195,6 @@ def _float64_detours() -> Iterator[Detour]:
         yield detour(owner, name, partial(_by_formula, formula))
 
 
-_REPLAYING = Detours(lambda: [Synchronous(), detour(ops.Primitive, "__call__", _refuse_random)])
+_REPLAYING = Detours(lambda: [detour(ops.Primitive, "__call__", _refuse_random)])
 _IN_FLOAT64 = Detours(_float64_detours)
 ADAPTER = MindSporeReplayer()

@@ -25,7 +25,6 @@ from opscope.hooks.adapters.mindspore.detours import (
     Detours,
     Function,
     Kwargs,
-    Synchronous,
     detour,
 )
 from opscope.hooks.adapters.mindspore.primitives import settings_of
@@ -181,9 +180,20 @@ def _exit_bytecode(call: Function, args: Args, kwargs: Kwargs) -> Any:
         return call(*args, **kwargs)
 
 
+class _Synchronous:
+    """Prepares each op in the thread that calls it. Every result is read at once, so a queue only adds waiting."""
+
+    def lay(self) -> None:
+        self._was_already = _executor.disable_frontend_and_bprop_pipeline()
+
+    def lift(self) -> None:
+        if not self._was_already:
+            _executor.enable_frontend_and_bprop_pipeline()
+
+
 REGIONS = Detours(
     lambda: [
-        Synchronous(),
+        _Synchronous(),
         detour(api._JitExecutor, "__call__", _call_jit),
         detour(nn.Cell, "compile_and_run", _call_graph),
         detour(api._JitExecutor, "compile_frontend", _compile),

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 import mindspore as ms
+from mindspore._c_expression import disable_multi_thread
 from mindspore.graph.api import _pynative_executor as executor
 
 from opscope.hooks.adapters.runtime import Runtime
@@ -41,6 +42,8 @@ class MindSporeRuntime(Runtime):
             # A worker on a thread shares a process in which MindSpore may have started already.
             if ms.get_context("device_target") != target:
                 raise
+        if target == "CPU":  # The threads that dispatch ops spin while they wait, on other workers' cores.
+            disable_multi_thread()
         with contextlib.suppress(RuntimeError):  # It can be set only once.
             ms.device_context.cpu.op_tuning.threads_num(threads)
 
@@ -55,7 +58,7 @@ class MindSporeRuntime(Runtime):
         executor.set_grad_flag(grad_flag)
 
     def synchronize(self, device: str) -> None:
-        executor.sync()  # On the CPU too, ops are queued for other threads.
+        executor.sync()
 
     def poisoned(self, device: str) -> bool:
         # An ordinary error of a queued op is raised once. A device that has failed keeps raising.
