@@ -9,18 +9,26 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from opscope.client.audit import revived
 from opscope.client.cases.result import Result
 from opscope.client.cases.table import Row
-from opscope.client.errors import BrokerLost, NoSuchDevice, OpscopeError, Overloaded, RemoteError
+from opscope.client.errors import (
+    BrokerLost,
+    NoSuchDevice,
+    OpscopeError,
+    Overloaded,
+    RemoteError,
+    WorkerCrashed,
+)
 from opscope.client.future import RequestFuture
 from opscope.client.packing import Named
 from opscope.client.report.wording import facts
 from opscope.client.request import Request
 from opscope.hooks.finding import Finding
-from opscope.worker.cases.case import NO_REFERENCE, Case, Options
+from opscope.worker.cases.case import NO_REFERENCE, TIMEOUT_SIGNAL, Case, Options
 
 _BUSY_POOL_SECONDS = 0.2
 
@@ -49,7 +57,7 @@ def dispatch(
                 elif outage:
                     yield _failure(row, options, outage, {})
                 else:
-                    future = send(_request(row.case, options))
+                    future = send(_request(row.case, Path(row.table), options))
                     running[future] = row
                     future.add_done_callback(ended.put)
                 continue
@@ -67,10 +75,14 @@ def dispatch(
             unfinished.cancel()
 
 
-def _request(case: Case, options: Options) -> Request:
-    # Naming the functions as a call does sends the modules that are the user's own.
-    references = [Named(case.reference)] if case.reference and case.reference != NO_REFERENCE else []
-    return Request("case", case.function, references, settings={"case": case, "options": options})
+def _request(case: Case, table: Path, options: Options) -> Request:
+    """Its arguments are never loaded. Naming a function is what sends the user's modules along."""
+    names = [name for name in (case.function, case.reference) if name and name != NO_REFERENCE]
+    # A file beside the table comes before an installed package of its name, as beside a script.
+    beside = [table.with_name(f"{name.partition('.')[0]}.py") for name in names]
+    names += [f"{file}:_" for file in beside if file.is_file()]
+    settings = {"case": case, "options": options}
+    return Request("case", case.function, [*map(Named, names)], settings=settings)
 
 
 def _without_running(row: Row, options: Options) -> Arrival:
@@ -101,6 +113,8 @@ def _arrival(row: Row, options: Options, future: RequestFuture) -> Arrival:
 def _failure(row: Row, options: Options, error: OpscopeError, place: dict[str, Any]) -> Arrival:
     if isinstance(error, RemoteError):
         message = f"row {row.number}: the call raised {error.type}: {error.message}"
+    elif isinstance(error, WorkerCrashed) and error.signal == TIMEOUT_SIGNAL.name:
+        message = f"timeout: the call ran for more than {options.timeout:g} s, and was stopped"
     else:
         message = f"{type(error).__name__}: {getattr(error, 'message', error)}"
     traceback = getattr(error, "traceback", "") or None

@@ -29,6 +29,8 @@ from opscope.client.cli.target import add_cluster_arguments, connect
 from opscope.worker.cases.case import Options
 
 _TIMEOUT_SECONDS = 300.0
+_OVERHEAD_SECONDS = 600.0
+"""What a case may take beyond its timeout: for imports, the reference and --time."""
 _REQUESTS_PER_WORKER = 4
 
 
@@ -58,7 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
     began = time.monotonic()
     if arguments.repeat < 1:
         raise UsageError(f"--repeat {arguments.repeat} would run nothing; give 1 or more")
-    options = Options(arguments.backward, arguments.time, arguments.repeat, arguments.repro is not None)
+    options = Options(
+        arguments.backward, arguments.time, arguments.repeat, bool(arguments.repro), arguments.timeout
+    )
     rows = [
         row
         for table in dict.fromkeys(arguments.tables)
@@ -69,7 +73,6 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(
             f"-k {arguments.k!r} matches none of the {len(rows)} names, such as {rows[0].name!r}"
         )
-    sys.path += [str(table.parent) for table in arguments.tables]  # For the modules beside a table.
     journal = arguments.json or _private_journal(arguments.tables)
     formats = [(journal, Json()), (arguments.csv, Csv(rows)), (arguments.junit, JUnit())]
     outputs = [(path, form) for path, form in formats if path]
@@ -99,9 +102,10 @@ def _run_rows(
     counts = tally(results.values())
     stems = _repro_stems(rows)
     with connect(arguments) as client, progress("testing", len(results) + len(waiting)) as show:
+        send = client.options(timeout=options.timeout * options.repeat + _OVERHEAD_SECONDS)._send
         window = _REQUESTS_PER_WORKER * max(2, len(client.workers()))
         files = [ResultFile(path, form, list(results.values())) for path, form in outputs]
-        with contextlib.closing(dispatch(client._send, waiting, options, window)) as arrivals:
+        with contextlib.closing(dispatch(send, waiting, options, window)) as arrivals:
             try:
                 for arrival in arrivals:
                     result = results[arrival.row] = _with_repro(arrival, arguments, stems[arrival.row])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import re
+import signal
 from dataclasses import dataclass, field
 from typing import Any
 
 from opscope.hooks.dtypes import numpy_dtype
 
 NO_REFERENCE = "disable"
+TIMEOUT_SIGNAL = signal.SIGALRM
+"""What a worker dies of when a call runs past `Options.timeout`."""
 
 _DTYPE_WORDS = {
     "float": "float32",
@@ -82,6 +85,8 @@ class Options:
     repeat: int = 1
     evidence: bool = False
     """Whether a failure's tensors are wanted, for a repro."""
+    timeout: float = field(default=0, repr=False)
+    """Seconds for each call. A request's own timeout would count the import of the framework too."""
 
 
 def dtype_named(text: str) -> str | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import signal
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from opscope.hooks.adapters import adapter, provides
@@ -64,17 +66,28 @@ class Examination:
         return steady or call
 
     def _check(self, run: Run, planned: OpCall) -> OpCall:
-        call, got = run(planned)
+        with self._time_limit():
+            call, got = run(planned)
         self._judge(call, got)
         if traits_of(call.op).skip == UNINITIALISED:
             return call
         for number in range(2, self._options.repeat + 1):
-            _, again = run(planned)
+            with self._time_limit():
+                _, again = run(planned)
             if not _same_results(got, again):
                 self._judge(call, again, f"in run {number}, ")  # A wrong value says more than another one.
                 message = f"run {number} gave other bits than run 1, from the same inputs and seed"
                 raise _Failed(self._finding(call, got, Fault("wrong", message)))
         return call
+
+    @contextmanager
+    def _time_limit(self) -> Iterator[None]:
+        """With no handler, the alarm ends the worker even if it is stuck in a kernel."""
+        signal.setitimer(signal.ITIMER_REAL, self._options.timeout)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _check_backward(self, call: OpCall) -> None:
         try:

@@ -39,7 +39,6 @@ def case(function, shapes="((40,),)", dtypes="fp32", **cells):
 @pytest.fixture
 def write_table(tmp_path, programs, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path[:])
     shutil.copy(programs / "table_kernels.py", "kernels.py")
 
     def write(cases):
@@ -246,12 +245,21 @@ def test_a_faulty_back_end_fails_exactly_its_own_rows_and_their_repros_show_it(r
 
 
 def test_a_crash_or_a_timeout_is_an_error_of_that_case_alone(run):
-    names = ["logged", "crash", "hang"]
-    cases = {name: case(f"kernels.{name}", golden="disable") for name in names} | {"logged": logged(1)}
-    assert run(cases | {"after": logged(2)}, "--devices", "cpu:0", "--timeout", "3") == 3
-    assert statuses() == {"logged": "pass", "crash": "error", "hang": "error", "after": "pass"}
+    cases = {name: case(f"kernels.{name}", golden="disable") for name in ("crash", "hang")}
+    Path("slow.py").write_text("import time\nfrom numpy import tanh\ntime.sleep(1.2)")
+    assert (
+        run(
+            cases | {"slow import": case("slow.tanh", golden="disable")},
+            "--devices",
+            "cpu:0",
+            "--timeout",
+            "1",
+        )
+        == 3
+    )
+    assert statuses() == {"crash": "error", "hang": "error", "slow import": "pass"}
     assert "SIGSEGV" in results()["crash"]["message"]
-    assert "DeadlineExceeded" in results()["hang"]["message"]
+    assert "ran for more than 1 s" in results()["hang"]["message"]
 
 
 def test_a_lost_broker_gives_errors_and_never_failures(write_table, start, until):
