@@ -67,7 +67,7 @@ class Lineage:
         elif a.phase != FORWARD:
             legacies.append(merged([self._so_far, Legacy(self._coarsest)]))
             handed.call_error = legacies[0].error
-        if a.kind == "module" and a.step:  # Its weights are not among its inputs.
+        if a.step and (a.kind == "module" or (a.phase != FORWARD and not call)):  # Its weights are unseen.
             legacies.append(self._unrecorded(0.0))
         # Ids count starts, so the records that ran inside this one have greater ids, and came just before.
         while self._finished and self._finished[-1][0] > a.id:
