@@ -8,7 +8,7 @@ calls that look most alike pair off. A backward record follows its forward recor
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +55,30 @@ def stand_ins(a: Side, b: Side, partners: dict[int, Record]) -> dict[int, Record
         if len(records) == len(groups.get(name, ()))
         for own, other in zip(records, groups[name], strict=True)
     }
+
+
+def loose_ends(a: Side, b: Side, partners: Mapping[int, Record]) -> tuple[Record, Record] | None:
+    """The last records of two forward passes, if one side goes on to change the other's last result.
+
+    Elsewhere, an extra op's effect shows in the records that use its result.
+    """
+    for side, other, matched in ((a, b, partners), (b, a, {record.id for record in partners.values()})):
+        if not partners or any(record.phase != FORWARD for record in side.records):
+            return None
+        last, others_last = side.records[-1], other.records[-1]
+        if last.id not in matched and _shapes(last) == _shapes(others_last):
+            shared = next(record for record in reversed(side.records) if record.id in matched)
+            if _call(side, shared) == _call(other, others_last) and _descends(side, last, shared):
+                return a.records[-1], b.records[-1]
+    return None
+
+
+def _descends(side: Side, record: Record, ancestor: Record) -> bool:
+    reached = {ancestor.id}
+    for later in side.records:
+        if any(maker in reached for entry in later.inputs for maker in entry.producer_ids):
+            reached.add(later.id)
+    return record.id in reached
 
 
 def _call(side: Side, record: Record) -> Hashable:

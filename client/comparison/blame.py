@@ -54,7 +54,7 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
     role = "Output" if record.phase == FORWARD else "The gradient of input"
     effect = f"{role} {pair.result.position} {_difference(pair.result.distance)}"
     if a.op(record) != b.op(partner):
-        return _Cause(record, f"B has {partner.name} here instead. {effect}.", own)
+        return _Cause(record, f"B makes this result with {partner.name} instead. {effect}.", own)
 
     for (position, entry, other, apart), legacy in pair.handed.strays:
         taken = f"{'input' if record.phase == FORWARD else 'incoming gradient'} {position}"

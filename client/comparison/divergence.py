@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from opscope.client.comparison.alignment import loose_ends
 from opscope.client.comparison.growth import (
     SLACK,
     SLACK_AFTER_DIVERGENCE,
@@ -45,12 +46,16 @@ def judged_pairs(a: Side, b: Side, partners: Mapping[int, Record]) -> Iterator[P
     """In A's execution order."""
     operands = Operands()
     lineage = Lineage(a, b, partners, operands)
-    for record in a.records:
-        if partner := partners.get(record.id):
-            pair = Pair(record, partner, lineage.handed(record, partner))
-            calls = a.call_of(record), b.call_of(partner)
-            lineage.leave(record, partner, _judge(pair, calls, operands.results(record, partner)))
-            yield pair
+
+    def judged(record: Record, partner: Record) -> Pair:
+        pair = Pair(record, partner, lineage.handed(record, partner))
+        calls = a.call_of(record), b.call_of(partner)
+        lineage.leave(record, partner, _judge(pair, calls, operands.results(record, partner)))
+        return pair
+
+    yield from (judged(record, partners[record.id]) for record in a.records if record.id in partners)
+    if (ends := loose_ends(a, b, partners)) and (pair := judged(*ends)).status == "begins":
+        yield pair
 
 
 def _judge(pair: Pair, calls: tuple[Record, Record], results: list[Operand]) -> Legacy:

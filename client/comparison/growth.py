@@ -1,6 +1,7 @@
 """How much an op may add to a difference that it is handed, judging by its tensors' summaries.
 
-All errors are relative, in norm. A difference begins at an op whose results are further apart than this.
+All errors are relative, in norm. The audit learns an op's conditioning by running it again. A comparison has
+only the traces, so it estimates that from the sizes of the op's tensors and from what kind of op it is.
 """
 
 from __future__ import annotations
@@ -28,36 +29,47 @@ _WORST_UNDERFLOW = 0.1
 
 _KINDS = {
     "random": "*dropout* rrelu",
-    "casts": "to type type_as astype cast float double half bfloat16 cpu cuda contiguous clone detach",
-    "mixes": "*norm* *softmax logsumexp var* std* cum* *fft*",
-    "cancels": "add sub rsub subtract lerp addcmul addcdiv diff cross *softmax",
-    "averages": "mean *avg_pool* *loss cross_entropy*",
-    "centres": "layer_norm batch_norm group_norm instance_norm var* std*",
-    "steep": "exp exp2 expm1 sin cos tan sinh cosh polar *softmax sigmoid tanh cross_entropy",
-    "composite": "*attention* lstm* gru* rnn* *transformer*",
+    "difference": "add sub rsub subtract lerp addcmul addcdiv diff cross",
+    "sum": "*sum",
+    "average": "*mean *avg_pool*",
+    "loss": "*loss *cross_entropy* kl_div",
+    "logarithm": "log log2 log10",
+    "centring": "layer_norm batch_norm group_norm instance_norm var* std*",
+    "centring by channel": "batch_norm instance_norm",
+    "steep": "exp exp2 expm1 sin cos tan sinh cosh polar *softmax sigmoid tanh *cross_entropy",
     "attention": "*attention*",
-    "poles": "div true_divide reciprocal rsqrt log log2 log10 addcdiv atan2",
-    "jumps": "round floor ceil trunc sign sgn frac fmod remainder floor_divide heaviside *quantize*"
-    " unique* hist* *inv inverse *solve* svd* eig* *_svd *_eig* qr *_qr *det *cholesky*",
-    "kinks": "*relu* threshold hard* clamp* clip abs *max *min max* min* *max_pool* *sort topk *median"
-    " kthvalue l1_loss *shrink grid_sample",
+    "composite": "*attention* lstm* gru* rnn* *transformer*",
+    "pole": "div divide true_divide reciprocal rsqrt log log2 log10 addcdiv atan2",
+    "pole in its slope": "sqrt",
+    "jump": "round floor ceil trunc sign sgn frac fmod remainder floor_divide heaviside *quantize* unique*"
+    " hist* *inv inverse *solve* *svd* *eig *eigh qr *_qr *det *cholesky*",
+    "jump in its slope": "*relu* threshold hard* clamp* clip abs amax amin max* min* *max_pool* *sort topk"
+    " *median kthvalue l1_loss *shrink grid_sample",
 }
 
 
 @functools.lru_cache(maxsize=4096)
-def _kinds(op: str) -> frozenset[str]:
+def _kinds(op: str, is_builtin: bool) -> frozenset[str]:
     kinds = {kind for kind, row in _KINDS.items() if any(fnmatchcase(op, pattern) for pattern in row.split())}
     traits = traits_of(op)
-    kinds |= {"product", "mixes"} if traits.engine else set()
-    kinds |= {kind for kind, skip in (("random", RANDOM), ("unset", UNINITIALISED)) if traits.skip == skip}
-    return frozenset(kinds - {"kinks"} if op.endswith("softmax") else kinds)
+    from_audit = {
+        "random": traits.skip == RANDOM,
+        "unset": traits.skip == UNINITIALISED,
+        "cast": traits.casts,
+        "product": traits.engine,
+        "saturating": traits.saturates,
+        "mixing": not (traits.pointwise or kinds & {"sum", "average", "loss", "random"}),
+        "composite": not is_builtin,
+    }
+    return frozenset(kinds | {kind for kind, holds in from_audit.items() if holds})
 
 
 def is_a(record: Record, kind: str) -> bool:
-    """A custom op or a module may hold any number of ops."""
-    return kind in _kinds(common_name(record)) or (
-        record.kind != "builtin" and kind in ("mixes", "composite")
-    )
+    return kind in _kinds(common_name(record), record.kind == "builtin")
+
+
+def is_float(entry: Entry) -> bool:
+    return limits(entry.dtype).epsilon > 0
 
 
 class Growth(NamedTuple):
@@ -68,112 +80,100 @@ class Growth(NamedTuple):
 
 def growth(record: Record, call: Record, position: int, result: Entry) -> Growth:
     """For one result of `record`. `call` is its forward record, or itself if there is none."""
-    taken = [entry for entry in (*call.inputs, *record.grad_outputs) if entry and is_float(entry)]
-    norm = result.norm or math.inf
-    gain = (
-        _forward_gain(record, taken, result)
-        if record.phase == FORWARD
-        else _backward_gain(record, call, position, result)
-    )
-    if is_a(call, "composite"):
-        gain *= 2
-    if is_a(call, "steep") and taken:
-        # A mask's huge negative values say nothing of the slope.
-        gain *= max(1, min(_rms(taken[0]), abs(taken[0].max or 0)))
-    if is_a(call, "attention") and len(taken) > 2:
-        gain *= max(1, _rms(taken[0]) * _rms(taken[1]) * taken[0].shape[-1] ** 0.5 / 2)
-    if is_a(call, "poles") and taken:
-        gain *= _nearness_to_zero(taken[-1])
-    if is_a(call, "centres") and taken and (rms := _rms(taken[0])):
-        gain /= math.sqrt(max(1 - ((taken[0].mean or 0) / rms) ** 2, 1e-12))
-
-    tensors = *taken, *call.outputs, result
-    epsilon = max(limits(entry.dtype).epsilon for entry in tensors)
-    if is_a(call, "product") and any(value for name, value in call.precision.items() if name != "autocast"):
-        epsilon = max(epsilon, _TF32_EPSILON)
-    # Sums are taken in float32 or better, in an order that each kernel picks.
-    terms = max((_size(entry) / max(_size(result), 1) for entry in taken), default=0.0)
-    if is_a(call, "mixes"):
-        terms = max([terms, *(length for entry in taken for length in entry.shape)])
-    summing = min(epsilon, FLOAT32_EPSILON) * (4 + math.sqrt(terms))
-    underflow = max(limits(entry.dtype).least for entry in tensors) * math.sqrt(_size(result)) / norm
+    inputs = [entry for entry in call.inputs if is_float(entry)]
     if record.phase == FORWARD:
-        underflow = min(underflow, _WORST_UNDERFLOW)
-    return Growth(gain, epsilon + summing + underflow)
+        scale = _output_scale(record, inputs, result) if inputs else 0.0
+    else:
+        scale = _gradient_scale(record, call, position, result)
+    # A result that is much smaller than its terms keeps their absolute error.
+    gain = max(1.0, scale / result.norm) if result.norm else math.inf if scale else 1.0
+    if inputs:
+        gain *= _sensitivity(record, inputs)
+    return Growth(gain, _rounding(record, call, result))
 
 
 def flips(record: Record, call: Record, result: Entry, noise: float) -> float:
-    """The error from elements that fall on either side of a step, if the call's inputs differ by `noise`."""
-    if not noise:
-        return 0.0
-    if is_a(call, "jumps") or (not is_float(result) and any(map(is_float, call.inputs))):
+    """The error from elements that fall on either side of a jump, if the call's inputs differ by `noise`."""
+    if noise and (is_a(call, "jump") or (not is_float(result) and any(map(is_float, call.inputs)))):
         return math.inf
-    if record.phase == FORWARD or not is_a(call, "kinks"):
+    if record.phase == FORWARD or not is_a(call, "jump in its slope") or noise * _size(result) < 1e-4:
         return 0.0
-    gradients = [entry for entry in record.grad_outputs if entry]
-    one_may_flip = noise * _size(result) > 1e-4
-    largest = _largest(gradients, lambda entry: max(abs(entry.min or 0), abs(entry.max or 0)))
-    share = 4 * math.sqrt(noise) * _largest(gradients, _norm) + 2 * largest
-    return share / (result.norm or 1e-300) if one_may_flip else 0.0
+    many = 4 * math.sqrt(noise) * _largest(record.grad_outputs, _norm)
+    one = _largest(record.grad_outputs, lambda entry: max(abs(entry.min or 0), abs(entry.max or 0)))
+    return (many + 2 * one) / result.norm if result.norm else math.inf
 
 
-def is_float(entry: Entry) -> bool:
-    return limits(entry.dtype).epsilon > 0
-
-
-def _forward_gain(record: Record, taken: list[Entry], result: Entry) -> float:
-    """A result that is much smaller than what went into it keeps their absolute error."""
-    if not taken:
-        return 1.0
-    scale, shrinkage = 0.0, _size(taken[0]) / max(_size(result), 1)
+def _output_scale(record: Record, inputs: list[Entry], result: Entry) -> float:
+    """The norm that an output would have if its terms did not cancel. 0 if they can't."""
+    element, shrinkage = 0.0, _size(inputs[0]) / max(_size(result), 1)
     if is_a(record, "product"):
-        if len(taken) > 1 and not is_a(record, "attention"):
-            left, right = sorted(taken, key=lambda entry: len(entry.shape) < 2)[:2]
-            terms = (
-                math.prod(right.shape[1:]) if "conv" in common_name(record) else math.prod(left.shape[-1:])
-            )
-            scale = _rms(left) * _rms(right) * math.sqrt(terms * _size(result))
-    elif is_a(record, "averages"):
-        scale = _rms(taken[0]) * math.sqrt(_size(result))
-    elif is_a(record, "cancels") and not is_a(record, "steep"):
-        scale = min(_largest(taken, _rms), _rms(taken[0]) * 2) * math.sqrt(_size(result))
-    elif shrinkage > 1:
-        scale = _rms(taken[0]) * math.sqrt(_size(result) * (shrinkage if "sum" in common_name(record) else 1))
-    elif common_name(record).startswith("log"):
-        scale = math.sqrt(_size(result))
-    return _over(scale, result)
+        if len(inputs) > 1 and not is_a(record, "composite"):
+            left, right = sorted(inputs, key=lambda entry: len(entry.shape) < 2)[:2]
+            terms = right.shape[1:] if "conv" in common_name(record) else left.shape[-1:]
+            element = _rms(left) * _rms(right) * math.sqrt(math.prod(terms))
+    elif is_a(record, "sum") and shrinkage > 1:
+        element = _rms(inputs[0]) * math.sqrt(shrinkage)
+    elif is_a(record, "difference") or shrinkage > 1:
+        element = _rms(inputs[0])
+    elif is_a(record, "logarithm"):
+        element = 1.0
+    return element * math.sqrt(_size(result))
 
 
-def _backward_gain(record: Record, call: Record, position: int, result: Entry) -> float:
-    """A gradient that is much smaller than its terms, as a bias's often is, keeps their absolute error."""
-    gradients = [entry for entry in record.grad_outputs if entry]
-    scale = _largest(gradients, _norm)
+def _gradient_scale(record: Record, call: Record, position: int, result: Entry) -> float:
+    """The same for the gradient of an input."""
+    incoming, output = _largest(record.grad_outputs, _norm), _largest(call.outputs, _rms)
     source = call.inputs[position] if position < len(call.inputs) else None
-    if is_a(call, "mixes") and source and len(source.shape) > 1 and _rms(source):
-        # A change of the input by some share of itself changes the output by about that share.
-        slope = _largest(call.outputs, _rms)
-        return _over(scale * (slope if is_a(call, "steep") else slope / _rms(source)), result)
-    if is_a(call, "mixes") or _size(result) < _largest(gradients, _size):
-        others = [entry for entry in call.inputs if entry is not source and common_name(call) == "mul"]
-        return _over(scale * (_largest(others, _rms) or 1), result)
-    if is_a(call, "averages") and len(call.inputs) > 1 and all(map(is_float, call.inputs)):
-        return max(1.0, _rms(call.inputs[0]) / math.sqrt(_largest(call.outputs, _rms) or 1e-300))
-    return 1.0
+    if is_a(call, "loss"):
+        # Where the prediction is near its target, the gradient is a difference of the two.
+        nearness = _rms(source) / math.sqrt(output) if source and output else 1.0
+        return max(incoming / math.sqrt(_size(result) or 1), _norm(result) * nearness)
+    if is_a(call, "mixing") and source and len(source.shape) > 1 and _rms(source):
+        # Changing an input by a share of itself changes the output by about that share.
+        return incoming * (output if is_a(call, "steep") else output / _rms(source))
+    if is_a(call, "mixing") or _size(result) < _largest(record.grad_outputs, _size):
+        factors = [entry for entry in call.inputs if entry is not source and common_name(call) == "mul"]
+        return incoming * (_largest(factors, _rms) or 1)
+    return incoming / 4 if is_a(call, "saturating") else 0.0
 
 
-def _nearness_to_zero(entry: Entry) -> float:
-    low, high = entry.min or 0, entry.max or 0
-    if low * high > 0:
-        return max(1.0, min(_rms(entry) / min(abs(low), abs(high)), 1e30))
-    return float(_size(entry))
+def _sensitivity(record: Record, inputs: list[Entry]) -> float:
+    """How much the op's slope on these inputs multiplies a relative error."""
+    first = inputs[0]
+    gain = 2.0 if is_a(record, "composite") else 1.0
+    if is_a(record, "steep"):  # The maximum, because a mask's huge negative values say nothing of the slope.
+        gain *= max(1, min(_rms(first), abs(first.max or 0)))
+    if is_a(record, "attention") and len(inputs) > 2 and first.shape:
+        gain *= max(1, _rms(first) * _rms(inputs[1]) * math.sqrt(first.shape[-1]) / 2)
+    if is_a(record, "pole") or (is_a(record, "pole in its slope") and record.phase != FORWARD):
+        low, high = inputs[-1].min or 0, inputs[-1].max or 0
+        has_one_sign = low * high > 0
+        gain *= max(1, _rms(inputs[-1]) / min(abs(low), abs(high)) if has_one_sign else _size(inputs[-1]))
+    if is_a(record, "centring") and _rms(first):
+        gain /= math.sqrt(max(1 - ((first.mean or 0) / _rms(first)) ** 2, 1e-12))
+    # A summary does not show a channel whose mean is far above its spread.
+    return gain * 4 if is_a(record, "centring by channel") else gain
 
 
-def _over(scale: float, result: Entry) -> float:
-    return max(1.0, scale / result.norm) if result.norm else math.inf if scale else 1.0
+def _rounding(record: Record, call: Record, result: Entry) -> float:
+    taken = [entry for entry in (*call.inputs, *record.grad_outputs) if entry and is_float(entry)]
+    dtypes = [limits(entry.dtype) for entry in (*taken, *call.outputs, result)]
+    epsilon = max(dtype.epsilon for dtype in dtypes)
+    for setting, is_on in call.precision.items() if is_a(call, "product") else ():
+        if is_on and setting != "autocast":  # What autocast did shows in the dtypes.
+            epsilon = max(epsilon, limits("bfloat16").epsilon if "bf16" in setting else _TF32_EPSILON)
+    # Sums are taken in float32 or better, in an order that each kernel picks.
+    terms = [_size(entry) / max(_size(result), 1) for entry in taken]
+    if is_a(call, "mixing"):
+        terms += [length for entry in taken for length in entry.shape]
+    summing = min(epsilon, FLOAT32_EPSILON) * (4 + math.sqrt(max(terms, default=0)))
+    lost = max(dtype.least for dtype in dtypes) * math.sqrt(_size(result))
+    underflow = lost / (result.norm or lost or 1)
+    return epsilon + summing + (min(underflow, _WORST_UNDERFLOW) if record.phase == FORWARD else underflow)
 
 
-def _largest(entries: Iterable[Entry], measure: Callable[[Entry], float]) -> float:
-    return max(map(measure, entries), default=0.0)
+def _largest(entries: Iterable[Entry | None], measure: Callable[[Entry], float]) -> float:
+    return max((measure(entry) for entry in entries if entry), default=0.0)
 
 
 def _size(entry: Entry) -> int:

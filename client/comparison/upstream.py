@@ -61,7 +61,7 @@ class Upstream:
         gain = max((each.gain for each in growths), default=1.0)
         rounding = max((each.rounding for each in growths), default=0.0)
         detour = handed.detour
-        if not detour or (is_a(detour[1], "casts") and not is_a(record, "casts")):
+        if not detour or (is_a(detour[1], "cast") and not is_a(record, "cast")):
             detour = self.side, record
         unset = handed.unset or (record.phase == FORWARD and is_a(record, "unset"))
         error = max(handed.error, rounding)

@@ -159,8 +159,11 @@ def test_a_changed_last_op_is_found_though_nothing_uses_its_result():
         return trace
 
     report = compare(ending_in(F.gelu), ending_in(F.relu))
-    assert "B has relu.0.forward here instead" in report.findings[0].message
+    assert "B makes this result with relu.0.forward instead" in report.findings[0].message
     assert [each.op for each in report.unmatched] == ["gelu", "relu"]
+    plain, longer = ending_in(F.gelu), ending_in(lambda x: F.gelu(x).clone() * 1.05)
+    assert [len(compare(*traces).findings) for traces in ((plain, longer), (longer, plain))] == [1, 1]
+    assert compare(plain, ending_in(lambda x: F.gelu(x).half())).findings == []
 
 
 @pytest.mark.parametrize("options", [{"ops": "act"}, {"modules": "1"}, {"level": "module"}], ids=str)
