@@ -35,6 +35,8 @@ class Allowance:
 
     relative: float
     absolute: float
+    tail: float = 0.0
+    """More that is absolute, for results near 0 of a formula whose steps are each rounded. It has no direction."""
     neighbours: float = 0.0
     """Of the size of the element's row: a sum that cancels keeps the error of the sums beside it."""
     spreads: float = 0.0
@@ -52,7 +54,7 @@ class Allowance:
     def of(self, expected: Array, spread: Array | None) -> Array:
         """The allowance of each element of some rows."""
         allowed: Array = np.abs(expected).astype(np.float64, copy=False)
-        floor: Array | float = self.absolute
+        floor: Array | float = self.absolute + self.tail
         if self.neighbours:
             sizes, ordinary = _row_sizes(allowed), None
             if not sizes.max() < -MASK_LEVEL / expected.shape[1] ** 0.5:
@@ -90,14 +92,14 @@ def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allow
     growth = _FEW_TERMS + (min(math.sqrt(_terms(call, pair)), _MOST_GROWTH) if summed else 0)
     if traits.resamples:
         growth += 4 * max(max(array.shape, default=1) for array in (pair.got, *_sources(call)))
-    absolute = _ROUNDING_STEPS * limits.least + (
-        0 if summed else (growth * accumulator + eps / 2) * _typical(pair)
-    )
+    typical = 0.0 if summed else _typical(pair)
+    absolute = _ROUNDING_STEPS * limits.least + growth * accumulator * typical
     if traits.cancels:
-        absolute += 4 * accumulator * _unit(call)
+        absolute += _FEW_TERMS * accumulator * _unit(call)
     return Allowance(
         relative=_ROUNDING_STEPS * max(eps, limits.eps) + growth * accumulator,
         absolute=absolute,
+        tail=(2 if traits.cancels else 0.5) * eps * typical,
         neighbours=growth * accumulator if summed else 0.0,
         spreads=(_SPREADS if summed else _SPREADS_POINTWISE) + growth * accumulator / eps / 2,
         slack=_NARROW_SUMS if traits.sums_narrowly and call.backward and pair.position and eps > accumulator else 1,

@@ -23,6 +23,8 @@ class Traits:
     """It has dropout inside, and is judged on a rerun without."""
     engine: str = ""
     """The precision setting that may round its inputs, as TF32 does: `matmul` or `conv`."""
+    multiplies: bool = False
+    """It is one matrix product, so replaying its backward needs no forward result."""
 
     # How much error it is allowed.
     moves: bool = False
@@ -37,7 +39,7 @@ class Traits:
     resamples: bool = False
     """It computes coordinates, whose rounding grows with the size of the image."""
     sums_narrowly: bool = False
-    """Common 16-bit kernels sum its parameters' gradients in 16 bits. That passes for a few hundred rows."""
+    """Common 16-bit kernels sum its parameters' gradients in 16 bits. That passes while sums are short."""
 
     # Which of its results are not unique.
     ignored: tuple[int, ...] = ()
@@ -122,6 +124,7 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
     ("amp_*", {"skip": "gradient scaling"}),
     ("amp_foreach_non_finite_check_and_unscale", {"unscales": True}),
     (f"scaled_dot_product_attention {_RECURRENT}", {"drops": True}),
+    ("linear matmul mm bmm addmm baddbmm", {"multiplies": True}),
     (_PRODUCTS, {"engine": "matmul"}),
     (f"conv?d conv_transpose?d convolution {_RECURRENT} *_cell", {"engine": "conv"}),
     (f"{_VIEWS} {_GATHERS} {_CASTS} {_CONSTRUCTORS}", {"moves": True, "pointwise": True, "selects": True}),
@@ -130,7 +133,7 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
     (f"{_ARITHMETIC} {_FUNCTIONS} {_ACTIVATIONS}", {"pointwise": True}),
     (f"{_ACTIVATIONS} {_LOSSES}", {"cancels": True, "saturates": True}),
     ("interpolate upsample* grid_sample*", {"resamples": True}),
-    ("layer_norm native_layer_norm", {"sums_narrowly": True}),
+    ("layer_norm native_layer_norm embedding", {"sums_narrowly": True}),
     ("native_batch_norm* cudnn_batch_norm", {"ignored": (1, 2, 3)}),
     (f"{_EXTREMES} topk kthvalue *max_pool*", {"ties": True, "selects": True}),
     (_EXTREMES, {"axis": 1}),

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from opscope.hooks.arrays import aligned_bytes
 from opscope.hooks.dtypes import numpy_dtype
 from opscope.hooks.judge.op_table import Traits
 from opscope.hooks.op_call import Array, OpCall, Results
+from opscope.hooks.record import memory_order
 
 FLOAT32_EPS = 2.0**-23
 MASK_LEVEL = -9e3
 """Values this low are taken for the stand-ins for -inf that attention masks use, from -10,000 down."""
+_LARGE = 1 << 16
 _TF32_EPS = 2.0**-9  # Twice its true spacing, since some hardware truncates to it.
 
 
@@ -49,7 +52,14 @@ def wide_dtype(array: Array) -> type[np.inexact[Any]]:
 
 def widened(array: Array) -> Array:
     """A copy in the same layout: in float64, unless it is of a dtype that does not round."""
-    return array.astype(wide_dtype(array) if limits_of(array.dtype) else array.dtype)
+    dtype = np.dtype(wide_dtype(array) if limits_of(array.dtype) else array.dtype)
+    if array.size < _LARGE:
+        return array.astype(dtype)
+    # PyTorch would copy it again to align it.
+    order = memory_order(array.strides)
+    wide = aligned_bytes(array.size * dtype.itemsize).view(dtype).reshape([array.shape[axis] for axis in order])
+    wide[...] = array.transpose(order)
+    return wide.transpose(np.argsort(order))
 
 
 def working_eps(call: OpCall, got: Results, traits: Traits) -> float:

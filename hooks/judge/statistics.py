@@ -18,7 +18,6 @@ from opscope.hooks.op_call import Array
 
 _FEWEST = 8
 _BIAS_STEPS = 0.6  # A constant that is rounded to the dtype, such as a scale, is off by up to half a step.
-_SCATTER_STEPS = 1.0
 _SCATTER_SPREADS = 1.5
 _STANDARD_ERRORS = 4.0
 _FEWEST_TRUNCATED = 48
@@ -34,6 +33,8 @@ class _Sample(NamedTuple):
     expected: Array
     step: Array
     """One rounding step of each element, with what else is excused in any case."""
+    noise: Array
+    """`step`, and what is excused only if it has no direction."""
     spread: Array
     moves: list[Array]
 
@@ -52,7 +53,7 @@ def pattern_of(pair: Pair, allowance: Allowance, eps: float, moves: Sequence[Arr
     spread = np.sqrt(np.mean(np.square(moves), axis=0)) if moves else np.zeros(1)
     if allowance.neighbours and len(moves) < 8:
         spread = np.maximum(spread, np.median(spread))
-    sample = _Sample(got - expected, expected, step, spread, moves)
+    sample = _Sample(got - expected, expected, step, step + allowance.tail, spread, moves)
     patterns = [_bias(sample, pair.role == "grad_input"), _scatter(sample, allowance.slack)]
     if eps == eps_of(pair.dtype):
         patterns.append(_truncation(sample, eps))
@@ -61,8 +62,8 @@ def pattern_of(pair: Pair, allowance: Allowance, eps: float, moves: Sequence[Arr
 
 def _bias(sample: _Sample, backward: bool) -> Pattern:
     """Whether the results are scaled, by more than rounding the values that they share explains."""
-    errors, expected, step, spread, moves = sample
-    weights = expected / (step**2 + spread**2)
+    errors, expected, step, noise, spread, moves = sample
+    weights = expected / (noise**2 + spread**2)
     total = weights @ expected
     scale = weights @ errors / total
     # A backward formula amplifies whatever bias its saved forward results are allowed.
@@ -76,8 +77,8 @@ def _bias(sample: _Sample, backward: bool) -> Pattern:
 
 def _scatter(sample: _Sample, slack: float) -> Pattern:
     """Whether the errors are larger than rounding's on the whole, as a narrow accumulator makes them."""
-    errors, _, step, spread, _ = sample
-    unit = np.maximum(_SCATTER_STEPS * step, _SCATTER_SPREADS * slack * spread)
+    errors, _, _, noise, spread, _ = sample
+    unit = np.maximum(noise, _SCATTER_SPREADS * slack * spread)
     # One element's spread is known only roughly, so no element may decide alone.
     size = np.sqrt(np.mean(np.minimum((errors / unit) ** 2, 16)))
     score = size / (1 + _STANDARD_ERRORS / np.sqrt(2 * errors.size))

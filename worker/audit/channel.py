@@ -61,9 +61,11 @@ class Channel:
         self._connection.send(reply)
 
     def shrink(self) -> None:
-        """Gives the memory back until the next request."""
-        self._map(0)
-        os.ftruncate(self._memory, 0)
+        """Gives the memory back until the next request, and tells the other side with a request of None."""
+        if self._mapped.size:
+            self._map(0)
+            os.ftruncate(self._memory, 0)
+            self.ask(None)
 
     def close(self) -> None:
         self._map(0)

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable
 
-from opscope.hooks.finding import Evidence, Finding, Unchecked, Update, Verdict, source_around
-from opscope.hooks.judge.judgement import Fault
-from opscope.hooks.record import Entry, Record
+from opscope.hooks.finding import Finding, Unchecked, Update, Verdict
+from opscope.hooks.record import Record
 
-_LARGEST_EVIDENCE = 256 << 20
 _MARGINAL = 1.5
 """A result that is wrong by less than this many allowances seldom explains anything else."""
 
@@ -62,44 +59,11 @@ class Ledger:
         del self._standing[number]
         self._reorder()
 
-    def flush(self, last_op: str) -> None:
+    def flush(self, latest: Record | None = None) -> None:
         update, self._update = self._update, Update()
-        update.last_op = last_op
+        update.last_op = f"{latest.name} at {latest.file}:{latest.line}" if latest else ""
         self._emit(update)
 
     def _reorder(self) -> None:
         """Each op is judged from its own inputs, so no finding is the victim of a later one."""
         self._update.standing = sorted(self._standing, key=lambda number: (self._standing[number], number))
-
-
-def finding_of(record: Record, inputs: Sequence[Entry], fault: Fault) -> Finding:
-    """`inputs` are those of the forward call."""
-    outputs = [entry for entry in (*record.outputs, *record.grad_inputs) if entry]
-    return Finding(
-        record.name,
-        record.op,
-        record.phase,
-        record.step,
-        record.module,
-        record.file,
-        record.line,
-        fault.kind,
-        fault.message,
-        module_type=record.module_type,
-        inputs=tuple((entry.shape, entry.dtype) for entry in inputs),
-        outputs=tuple((entry.shape, entry.dtype) for entry in outputs),
-        worst=fault.worst,
-        excess=fault.excess,
-        source=source_around(record.file, record.line),
-        evidence=_sendable(fault.evidence),
-    )
-
-
-def _sendable(evidence: Evidence | None) -> Evidence | None:
-    if evidence is None:
-        return None
-    call = evidence.call
-    arrays = (*call.inputs, *(call.grad_outputs or ()), evidence.expected, evidence.allowance)
-    if sum(array.nbytes for array in arrays if array is not None) > _LARGEST_EVIDENCE:
-        return None
-    return replace(evidence, call=call.mapped(lambda array: array.copy("K")))  # They may map the spill file.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import signal
 import socket
@@ -28,8 +29,8 @@ _ENVIRONMENT = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
     # Each replay allocates and frees large tensors. Page faults would cost as much as its arithmetic.
     "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
 }
 
 
@@ -78,7 +79,8 @@ class Reference:
             if self._ran_user_code:
                 self.stop()
             elif self._running:
-                self._running[1].shrink()
+                with contextlib.suppress(EOFError, ConnectionError):  # The next call starts another.
+                    self._running[1].shrink()
 
     def stop(self) -> int:
         """Returns the process's exit status."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import pickle
 import signal
@@ -31,7 +32,14 @@ def main(connection: str, memory: str, *frameworks: str) -> None:
             adapter(framework, Replayer)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            channel.answer(_judged(*channel.take_request()))
+            request = channel.take_request()
+            channel.answer(_judged(*request) if request else _return_free_memory())
+
+
+def _return_free_memory() -> bool:
+    """During an audit, this process is set to keep what it frees. Only glibc has either the setting or the call."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    return bool(trim and trim(0))
 
 
 def _judged(

@@ -13,7 +13,7 @@ _REMEMBERED = 8
 
 class Risk(NamedTuple):
     waits_for: str
-    """The trait `magnifies` of the ops that make it a finding."""
+    """The trait `magnifies` of the ops that make it a finding. Empty if it is one already."""
     report: Callable[[], None]
 
 
@@ -23,6 +23,9 @@ class Risks:
 
     def follow(self, record: Record, traits: Traits, own: Risk | None) -> None:
         """`own` is the risk that the record itself runs."""
+        if own and not own.waits_for:
+            own.report()
+            return
         taken = [self._by_record.get(id) for entry in record.inputs for id in entry.producer_ids or (-1,)]
         if (last := taken and taken[-1]) and last.waits_for == traits.magnifies:  # Of a division, the divisor.
             last.report()

@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from opscope.hooks.adapters.replayer import OPAQUE, RANDOM, NoReference, Replayer, named
+from opscope.hooks.adapters.torch.replay_modes import NOISE_SOURCE, Noise, WithoutProducts
 from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
 from opscope.hooks.arguments import Constant, Opaque, fill, leaves
 from opscope.hooks.judge.op_table import Traits, traits_of
@@ -58,10 +58,10 @@ class TorchReplayer(Replayer):
         )
         torch.set_default_dtype(TENSORS.dtype_of("float64" if wide else default))
         if not noise:
-            _GENERATOR.manual_seed(0)  # So the noisy replays that follow are the same each time.
+            NOISE_SOURCE.manual_seed(0)  # So the noisy replays that follow are the same each time.
         before = torch.get_rng_state()
         try:
-            with _Noise(noise, "float16" in call.output_dtypes) if noise else contextlib.nullcontext():
+            with Noise(noise, "float16" in call.output_dtypes) if noise else contextlib.nullcontext():
                 results = _run(function, call, "cpu", wide)
         finally:
             torch.set_default_dtype(torch.float32)
@@ -78,6 +78,35 @@ class TorchReplayer(Replayer):
 
 
 def _run(function: Callable[..., Any], call: OpCall, device: str, wide: bool) -> Results:
+    sources = [TENSORS.from_numpy(array).to(device) for array in call.inputs]
+    if call.grad_outputs is None:
+        with torch.no_grad():
+            outputs, changed = _forward(function, call, sources, device, wide)
+        arrays = {position: TENSORS.to_numpy(tensor) for position, tensor in changed.items()}
+        return Results([TENSORS.to_numpy(output) for output in outputs], arrays)
+
+    asked = {n: sources[n].requires_grad_() for n, wanted in enumerate(call.requires_grad) if wanted}
+    idle = wide and traits_of(call.op).multiplies and call.function.startswith("torch.")
+    with torch.enable_grad():
+        # Autograd refuses to write to a leaf.
+        tensors = [source.clone() if n in call.changes else source for n, source in enumerate(sources)]
+        with WithoutProducts() if idle else contextlib.nullcontext():
+            outputs, _ = _forward(function, call, tensors, device, wide)
+        weights = [
+            None if gradient is None else TENSORS.from_numpy(gradient).to(device, output.dtype)
+            for output, gradient in zip(outputs, call.grad_outputs, strict=True)
+        ]
+        end = _Weighed.apply(weights, *outputs)
+    found = torch.autograd.grad(end, [*asked.values()], allow_unused=True) if asked and end.requires_grad else ()
+    gradients = {n: TENSORS.to_numpy(g.to_dense()) for n, g in zip(asked, found, strict=False) if g is not None}
+    return Results([gradients.get(position) for position in range(len(sources))])
+
+
+def _forward(
+    function: Callable[..., Any], call: OpCall, tensors: list[torch.Tensor], device: str, wide: bool
+) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:
+    """The outputs, and the inputs that the call changes."""
+
     def resolve(constant: Constant) -> Any:
         if constant.kind == "device":
             return torch.device(device)
@@ -86,43 +115,29 @@ def _run(function: Callable[..., Any], call: OpCall, device: str, wide: bool) ->
             return torch.complex128 if value.is_complex else torch.float64
         return value
 
-    sources = [TENSORS.from_numpy(array).to(device) for array in call.inputs]
-    for source, wanted in zip(sources, call.requires_grad, strict=False):
-        source.requires_grad_(wanted and call.backward)
-    with torch.set_grad_enabled(call.backward):
-        # Autograd refuses to write to a leaf.
-        tensors = [s.clone() if call.backward and n in call.changes else s for n, s in enumerate(sources)]
-        args, kwargs = fill(
-            call.template, [tensors[call.repeats.get(n, n)] for n in range(len(tensors))], resolve
-        )
-        if kwargs.get("device") is not None:
-            kwargs["device"] = device
-        if function is torch.Tensor.to:
-            args = [
-                device if isinstance(given, str | int) and n == 1 else given for n, given in enumerate(args)
-            ]
-        kwargs.pop("pin_memory", None)
-        returned = [leaf for leaf in leaves(function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
-    changed = {position: tensors[call.repeats.get(position, position)] for position in call.changes}
-    outputs = returned or list(changed.values())
-    if call.grad_outputs is None:
-        arrays = {position: TENSORS.to_numpy(tensor) for position, tensor in changed.items()}
-        return Results([TENSORS.to_numpy(output) for output in outputs], arrays)
+    tensors = [tensors[call.repeats.get(position, position)] for position in range(len(tensors))]
+    args, kwargs = fill(call.template, tensors, resolve)
+    if kwargs.get("device") is not None:
+        kwargs["device"] = device
+    if function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | int):
+        args = args[0], device, *args[2:]
+    kwargs.pop("pin_memory", None)
+    returned = [leaf for leaf in leaves(function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+    changed = {position: tensors[position] for position in call.changes}
+    return returned or list(changed.values()), changed
 
-    flowing = [
-        (o, g) for o, g in zip(outputs, call.grad_outputs, strict=True) if g is not None and o.requires_grad
-    ]
-    wanted_sources = [source for source in sources if source.requires_grad]
-    if not wanted_sources or not flowing:
-        return Results([None] * len(sources))
-    weights = [TENSORS.from_numpy(gradient).to(device, output.dtype) for output, gradient in flowing]
-    gradients = iter(
-        torch.autograd.grad([output for output, _ in flowing], wanted_sources, weights, allow_unused=True)
-    )
-    found = [next(gradients) if source.requires_grad else None for source in sources]
-    return Results(
-        [None if gradient is None else TENSORS.to_numpy(gradient.to_dense()) for gradient in found]
-    )
+
+class _Weighed(torch.autograd.Function):
+    """A scalar whose backward sends given gradients. Passing them to `grad` would take a second to import SymPy."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: list[torch.Tensor | None], *outputs: torch.Tensor) -> torch.Tensor:
+        ctx.weights = weights
+        return torch.zeros((), device=outputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[torch.Tensor | None, ...]:
+        return None, *ctx.weights
 
 
 def _dropout_place(call: OpCall) -> tuple[int, str] | None:
@@ -165,31 +180,4 @@ def _as_recorded(call: OpCall, device: torch.device) -> Iterator[None]:
         yield
 
 
-class _Noise(TorchDispatchMode):
-    """Scales each result of each ATen op by 1 ± `size`, as storing it in a narrow dtype could."""
-
-    def __init__(self, size: float, underflows: bool) -> None:
-        super().__init__()
-        self._size = max(size, 2.0**-52)
-        self._least = 2.0**-25 if underflows else 0.0  # Half a step among float16's subnormals.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        name = func.overloadpacket.__name__
-        if (
-            func.is_view
-            or name in ("_unsafe_view", "_to_copy")
-            or traits_of(name).moves
-            or traits_of(name).ties
-        ):
-            return result
-        for tensor in leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.float64, torch.complex128):
-                signs = torch.randint(2, tensor.shape, generator=_GENERATOR, dtype=torch.float64)
-                steps = (tensor * self._size + tensor.sgn() * self._least).nan_to_num_(0, 0, 0)
-                tensor.add_(steps.mul_(signs.mul_(2).sub_(1)))
-        return result
-
-
-_GENERATOR = torch.Generator()
 ADAPTER = TorchReplayer()

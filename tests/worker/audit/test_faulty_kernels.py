@@ -156,7 +156,10 @@ def test_independent_faults_are_listed_in_order_with_repeats_folded(audit, progr
 
 
 def test_a_cast_that_truncates_is_wrong(audit, replace_kernel):
-    replace_kernel("_to_copy", lambda real, x, **options: truncated(x))
+    def kernel(real, x, **options):
+        return x.view(torch.int16)[1::2].clone().view(BF16) if options["dtype"] == BF16 else real(x, **options)
+
+    replace_kernel("_to_copy", kernel)
     [finding] = audit(lambda: torch.randn(8).bfloat16()).findings
     assert (finding.op, finding.kind) == ("bfloat16", "wrong")
 

@@ -23,14 +23,14 @@ def cases(file):
             yield pytest.param(f"{PROGRAMS / file}:{node.name}", wanted, id=node.name)
 
 
-@pytest.mark.parametrize(("target", "wanted"), cases("numerical_bugs.py"))
+@pytest.mark.parametrize(("target", "wanted"), list(cases("numerical_bugs.py")))
 def test_the_culprit_is_named_and_no_victim(audit, target, wanted):
     [finding] = audit(target).findings
     assert [(finding.kind, finding.phase, finding.line)] == wanted
     assert finding.evidence.expected.shape in [shape for shape, _ in finding.outputs]
 
 
-@pytest.mark.parametrize(("target", "wanted"), cases("sound_programs.py"))
+@pytest.mark.parametrize(("target", "wanted"), list(cases("sound_programs.py")))
 def test_what_only_looks_like_a_bug_is_no_finding(audit, target, wanted):
     report = audit(target)
     assert report.findings == wanted == []

@@ -1,0 +1,54 @@
+"""Changes to the ATen ops inside a replay."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opscope.hooks.arguments import leaves
+from opscope.hooks.judge.op_table import traits_of
+
+NOISE_SOURCE = torch.Generator()
+
+
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled in the reference process, and importing the compiler takes seconds."""
+        return False
+
+
+class Noise(_Mode):
+    """Moves each result of each ATen op up or down by `size` of itself, as a narrow dtype's rounding could."""
+
+    def __init__(self, size: float, underflows: bool) -> None:
+        super().__init__()
+        self._size = max(size, 2.0**-52)
+        self._least = 2.0**-25 if underflows else 0.0  # Half a step among float16's subnormals.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = func.overloadpacket.__name__
+        traits = traits_of(name)
+        if func.is_view or name in ("_unsafe_view", "_to_copy") or traits.moves or traits.ties:
+            return result
+        # The logarithm of a rounded sum near 1 is off by that rounding, however small it is itself.
+        least = self._size if traits.cancels and not traits.pointwise else self._least
+        for tensor in leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.float64, torch.complex128):
+                steps = tensor.sgn().mul_(least).add_(tensor, alpha=self._size).nan_to_num_(0, 0, 0)
+                signs = torch.randint(2, tensor.shape, generator=NOISE_SOURCE, dtype=torch.int8)
+                tensor.addcmul_(steps, signs.mul_(2).sub_(1))
+        return result
+
+
+class WithoutProducts(_Mode):
+    """Leaves a matrix product uncomputed, for a backward pass that needs only its inputs."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ not in ("mm", "addmm", "bmm", "baddbmm"):
+            return func(*args, **kwargs or {})
+        left, right = args[-2:]
+        return left.new_zeros((*left.shape[:-1], right.shape[-1]))
