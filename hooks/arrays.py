@@ -62,6 +62,13 @@ def rebuild(dtype_name: str, shape: Sequence[int], strides: Sequence[int] | None
     return np.ndarray(shape, dtype, memory, 0, strides)
 
 
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Uninitialised memory that every framework takes as it is."""
+    room = np.empty(size + _BEST_ALIGNMENT, np.uint8)
+    start = -_address(room) % _BEST_ALIGNMENT
+    return room[start : start + size]
+
+
 def _fill_a_block(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
     expected = itemsize
     for stride, length in sorted(zip(strides, shape, strict=True)):
@@ -76,9 +83,7 @@ def _own(data: Any) -> NDArray[np.uint8]:
     given = np.frombuffer(data, np.uint8)
     if given.flags.writeable and _address(given) % _LEAST_ALIGNMENT == 0:
         return given
-    room = np.empty(given.size + _BEST_ALIGNMENT, np.uint8)
-    start = -_address(room) % _BEST_ALIGNMENT
-    copy = room[start : start + given.size]
+    copy = aligned_bytes(given.size)
     copy[:] = given
     return copy
 

@@ -102,7 +102,9 @@ def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allow
         tail=(2 if traits.cancels else 0.5) * eps * typical,
         neighbours=growth * accumulator if summed else 0.0,
         spreads=(_SPREADS if summed else _SPREADS_POINTWISE) + growth * accumulator / eps / 2,
-        slack=_NARROW_SUMS if traits.sums_narrowly and call.backward and pair.position and eps > accumulator else 1,
+        slack=_NARROW_SUMS
+        if traits.sums_narrowly and call.backward and pair.position and eps > accumulator
+        else 1,
         strict=strict,
     )
 

@@ -82,7 +82,9 @@ class _Hearing:
         if failed:
             raise NoReference(NOT_UNIQUE)
         births = (birth_in(call, trial.pair) for trial in trials if trial.nonfinite)
-        losses = (loss_in(call, pair, traits) or risk_in(call, pair, traits) for pair in self._unbounded(pairs))
+        losses = (
+            loss_in(call, pair, traits) or risk_in(call, pair, traits) for pair in self._unbounded(pairs)
+        )
         score = max((trial.score for trial in trials), default=0.0)
         return Judgement(score, birth=next(filter(None, births), None), loss=next(filter(None, losses), None))
 

@@ -57,7 +57,9 @@ def widened(array: Array) -> Array:
         return array.astype(dtype)
     # PyTorch would copy it again to align it.
     order = memory_order(array.strides)
-    wide = aligned_bytes(array.size * dtype.itemsize).view(dtype).reshape([array.shape[axis] for axis in order])
+    wide = (
+        aligned_bytes(array.size * dtype.itemsize).view(dtype).reshape([array.shape[axis] for axis in order])
+    )
     wide[...] = array.transpose(order)
     return wide.transpose(np.argsort(order))
 

@@ -56,7 +56,9 @@ def test_a_dead_worker_leaves_its_findings_its_last_op_and_no_reference_process(
 def test_a_custom_op_is_unchecked_until_it_has_a_reference(client, tmp_path):
     report = client.audit(unreferenced)
     assert (report.findings, report.checked) == ([], 1)
-    assert [(u.record, u.reason) for u in report.unchecked] == [("Double.0.forward", "custom op with no reference")]
+    assert [(u.record, u.reason) for u in report.unchecked] == [
+        ("Double.0.forward", "custom op with no reference")
+    ]
 
     (tmp_path / "plain.py").write_text("FACTOR = 2\ndef double(x):\n    return x * FACTOR\n")
     report = client.audit(unreferenced, references={"Double": f"{tmp_path}/plain.py:double", "Doubel": abs})
@@ -95,6 +97,8 @@ def test_a_run_that_checks_nothing_is_an_error(client, target, filters, said):
 
 
 def test_a_run_that_stays_off_its_device_is_an_error():
-    outcome = Outcome(verdicts=[Verdict("add.0.forward", "add", "forward", 0, "", "", 0, 0.1)], device="cuda:2")
+    outcome = Outcome(
+        verdicts=[Verdict("add.0.forward", "add", "forward", 0, "", "", 0, 0.1)], device="cuda:2"
+    )
     assert "nothing ran on cuda:2" in _why_empty(outcome, Filters(), "cuda", ["cpu"])
     assert not _why_empty(outcome, Filters(), "cuda", ["cpu", "cuda"])

@@ -69,7 +69,9 @@ class Examination:
 
     def takes_beyond(self, size: float) -> bool:
         """Whether a finite value larger than `size` goes into the call."""
-        arrays = [array for array in (*self._call.inputs, *(self._call.grad_outputs or ())) if array is not None]
+        arrays = [
+            array for array in (*self._call.inputs, *(self._call.grad_outputs or ())) if array is not None
+        ]
         return any((np.isfinite(array) & (np.abs(array).astype(float) > size)).any() for array in arrays)
 
     def finding(self, part: Literal["fault", "loss"]) -> Finding:
@@ -93,7 +95,9 @@ class Examination:
             raise NoReference(record.caveat or "it raised", record.error or "")
         if record.phase == FORWARD:
             returned = {entry.content_id for entry in record.outputs}
-            changed = {n: _value(entry) for n, entry in record.changed.items() if entry.content_id not in returned}
+            changed = {
+                n: _value(entry) for n, entry in record.changed.items() if entry.content_id not in returned
+            }
             self._call = replace(forward.call, inputs=[_value(entry) for entry in record.inputs])
             self._got = Results(_values(record.outputs), changed)
             return

@@ -27,7 +27,9 @@ class Risks:
             own.report()
             return
         taken = [self._by_record.get(id) for entry in record.inputs for id in entry.producer_ids or (-1,)]
-        if (last := taken and taken[-1]) and last.waits_for == traits.magnifies:  # Of a division, the divisor.
+        if (
+            last := taken and taken[-1]
+        ) and last.waits_for == traits.magnifies:  # Of a division, the divisor.
             last.report()
             self._by_record = {id: risk for id, risk in self._by_record.items() if risk is not last}
             return

@@ -90,19 +90,27 @@ class AuditSink(Sink):
         else:
             traits = adapter(record.framework, Replayer).traits(call)
             traits = replace(traits, skip="") if reference else traits
-        forward = Forward(call, traits, reference, shapes_of(record.inputs), self._nonfinite.taint_of(record.inputs))
+        forward = Forward(
+            call, traits, reference, shapes_of(record.inputs), self._nonfinite.taint_of(record.inputs)
+        )
         if record.differentiable and BACKWARD in self._phases:
-            values = [(entry.content_id, value) for entry in record.inputs if (value := entry.value) is not None]
+            values = [
+                (entry.content_id, value) for entry in record.inputs if (value := entry.value) is not None
+            ]
             forward.tickets = [self._waiting.keep(key, value) for key, value in values]
             self._forwards[record.id] = forward
 
         self.ops.add(record.op)
-        self.device_kinds.update(entry.device.partition(":")[0] for entry in (*record.inputs, *record.outputs))
+        self.device_kinds.update(
+            entry.device.partition(":")[0] for entry in (*record.inputs, *record.outputs)
+        )
         self._note_precision(record, traits)
         return forward
 
     def _forget(self, step: int) -> None:
-        if step > self._step:  # A program that keeps its losses keeps their graphs, long after their backward.
+        if (
+            step > self._step
+        ):  # A program that keeps its losses keeps their graphs, long after their backward.
             self._step = step
             self._released.extend([id for id, forward in self._forwards.items() if forward.used])
         while self._released:
@@ -129,14 +137,23 @@ class AuditSink(Sink):
         risk = None
         if loss := judgement.loss:
             line = op, record.file, record.line
-            risk = Risk(loss.waits_for, partial(self._ledger.fold, line, verdict, partial(examination.finding, "loss")))
+            risk = Risk(
+                loss.waits_for,
+                partial(self._ledger.fold, line, verdict, partial(examination.finding, "loss")),
+            )
         self._risks.follow(record, forward.traits, risk)
         saved = forward.taint if record.phase == BACKWARD else Taint()
         self._nonfinite.follow(record, forward.traits, saved, verdict, examination.birth)
 
     def _note_precision(self, record: Record, traits: Traits) -> None:
         if dtype := record.precision.get("autocast"):
-            self._ledger.note(f"Autocast to {dtype} was on: each op was judged at the precision that it chose.")
+            self._ledger.note(
+                f"Autocast to {dtype} was on: each op was judged at the precision that it chose."
+            )
         for setting, name in _LOWERED.items():
-            if record.precision.get(f"{setting}_{traits.engine}") and "float32" in {e.dtype for e in record.outputs}:
-                self._ledger.note(f"Float32 {_ENGINES[traits.engine]} were allowed {name}, and were judged at it.")
+            if record.precision.get(f"{setting}_{traits.engine}") and "float32" in {
+                e.dtype for e in record.outputs
+            }:
+                self._ledger.note(
+                    f"Float32 {_ENGINES[traits.engine]} were allowed {name}, and were judged at it."
+                )

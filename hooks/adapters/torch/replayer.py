@@ -86,7 +86,12 @@ def _run(function: Callable[..., Any], call: OpCall, device: str, wide: bool) ->
         return Results([TENSORS.to_numpy(output) for output in outputs], arrays)
 
     asked = {n: sources[n].requires_grad_() for n, wanted in enumerate(call.requires_grad) if wanted}
-    idle = wide and traits_of(call.op).multiplies and call.function.startswith("torch.")
+    # A user's reference may do more with the product.
+    idle = (
+        wide
+        and traits_of(call.op).multiplies
+        and (inspect.isbuiltin(function) or inspect.ismethoddescriptor(function))
+    )
     with torch.enable_grad():
         # Autograd refuses to write to a leaf.
         tensors = [source.clone() if n in call.changes else source for n, source in enumerate(sources)]
@@ -97,8 +102,12 @@ def _run(function: Callable[..., Any], call: OpCall, device: str, wide: bool) ->
             for output, gradient in zip(outputs, call.grad_outputs, strict=True)
         ]
         end = _Weighed.apply(weights, *outputs)
-    found = torch.autograd.grad(end, [*asked.values()], allow_unused=True) if asked and end.requires_grad else ()
-    gradients = {n: TENSORS.to_numpy(g.to_dense()) for n, g in zip(asked, found, strict=False) if g is not None}
+    found = (
+        torch.autograd.grad(end, [*asked.values()], allow_unused=True) if asked and end.requires_grad else ()
+    )
+    gradients = {
+        n: TENSORS.to_numpy(g.to_dense()) for n, g in zip(asked, found, strict=False) if g is not None
+    }
     return Results([gradients.get(position) for position in range(len(sources))])
 
 

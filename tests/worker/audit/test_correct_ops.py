@@ -70,5 +70,7 @@ def test_dropout_reruns_change_neither_the_results_nor_the_random_state(audit, t
 
     step(tmp_path / "plain")
     report = audit(step, tmp_path / "audited")
-    torch.testing.assert_close(torch.load(tmp_path / "audited"), torch.load(tmp_path / "plain"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        torch.load(tmp_path / "audited"), torch.load(tmp_path / "plain"), rtol=0, atol=0
+    )
     assert not {"lstm", "scaled_dot_product_attention"} & {unchecked.op for unchecked in report.unchecked}

@@ -47,7 +47,9 @@ def summing_in_parts(parts):
 
 
 def one_step_off(result):
-    return torch.where(torch.arange(result.numel()).view_as(result) % 3 == 0, result.nextafter(result * 2), result)
+    return torch.where(
+        torch.arange(result.numel()).view_as(result) % 3 == 0, result.nextafter(result * 2), result
+    )
 
 
 def ignoring_strides(real, x, *args, **kwargs):
@@ -79,7 +81,14 @@ FAULTS = {
     "one huge element": ("language", F32, "silu", with_one_element(3e37), "silu", FORWARD),
     "a missing term": ("language", BF16, "tanh_backward", lambda _, g, y: g * (1 - y), "tanh", BACKWARD),
     "a gradient 2% off": ("language", BF16, "gelu_backward", scaled(1.02), "gelu", BACKWARD),
-    "a gain's gradient": ("language", BF16, "native_layer_norm_backward", scaled(1.05, 1), "layer_norm", BACKWARD),
+    "a gain's gradient": (
+        "language",
+        BF16,
+        "native_layer_norm_backward",
+        scaled(1.05, 1),
+        "layer_norm",
+        BACKWARD,
+    ),
     "a mask off by one": ("language", F32, "triu", lambda real, x, k: real(x, k + 1), "triu", FORWARD),
     "wrong running statistics": (
         *("vision", BF16, "native_batch_norm"),
@@ -101,7 +110,14 @@ FAULTS = {
         lambda real, x, *rest: real(x * 1.01, *rest),
         *(ATTENTION, FORWARD),
     ),
-    "a gradient under dropout": ("attention", F32, "_softmax_backward_data", scaled(1.01), ATTENTION, BACKWARD),
+    "a gradient under dropout": (
+        "attention",
+        F32,
+        "_softmax_backward_data",
+        scaled(1.01),
+        ATTENTION,
+        BACKWARD,
+    ),
     "integer strides": ("update", F32, "cumsum", ignoring_strides, "cumsum", FORWARD),
     "an index at no tie": ("update", F32, "topk", changing(lambda index: index.flip(-1), 1), "topk", FORWARD),
     "an optimizer's update": (
@@ -124,7 +140,9 @@ DIFFERENT = {
 
 
 @pytest.mark.parametrize(("step", "dtype", "aten", "kernel", "op", "phase"), FAULTS.values(), ids=FAULTS)
-def test_a_fault_is_one_finding_at_its_op(audit, programs, replace_kernel, step, dtype, aten, kernel, op, phase):
+def test_a_fault_is_one_finding_at_its_op(
+    audit, programs, replace_kernel, step, dtype, aten, kernel, op, phase
+):
     replace_kernel(aten, kernel)
     report = audit(f"{programs}/training_steps.py:{step}", dtype)
     assert [(finding.op, finding.phase) for finding in report.findings] == [(op, phase)]
@@ -151,13 +169,17 @@ def test_independent_faults_are_listed_in_order_with_repeats_folded(audit, progr
     assert first.inputs == (((3, 29, 72), "float32"), ((96, 72), "float32"), ((96,), "float32"))
     assert "up(x" in dict(first.source)[first.line]
     assert first.worst.got == pytest.approx(first.worst.expected * 1.01, rel=1e-4)
-    assert abs(first.worst.got - first.worst.expected) / first.worst.allowance == pytest.approx(first.excess, rel=0.5)
+    assert abs(first.worst.got - first.worst.expected) / first.worst.allowance == pytest.approx(
+        first.excess, rel=0.5
+    )
     assert first.evidence.expected[first.worst.index] == first.worst.expected
 
 
 def test_a_cast_that_truncates_is_wrong(audit, replace_kernel):
     def kernel(real, x, **options):
-        return x.view(torch.int16)[1::2].clone().view(BF16) if options["dtype"] == BF16 else real(x, **options)
+        return (
+            x.view(torch.int16)[1::2].clone().view(BF16) if options["dtype"] == BF16 else real(x, **options)
+        )
 
     replace_kernel("_to_copy", kernel)
     [finding] = audit(lambda: torch.randn(8).bfloat16()).findings

@@ -39,7 +39,9 @@ def test_a_custom_ops_backward_is_judged_by_its_references(audit):
         Cube.apply(torch.randn(16, requires_grad=True)).sum().backward()
 
     assert {u.record for u in audit(step).unchecked} >= {"Cube.0.forward", "Cube.0.backward"}
-    assert [f.record for f in audit(step, references={"Cube": lambda x: x**3}).findings] == ["Cube.0.backward"]
+    assert [f.record for f in audit(step, references={"Cube": lambda x: x**3}).findings] == [
+        "Cube.0.backward"
+    ]
 
 
 def test_an_opaque_op_is_still_blamed_for_its_nan(audit):
