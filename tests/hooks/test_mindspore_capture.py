@@ -1,5 +1,6 @@
 """What is particular to MindSpore. tests/frameworks has what it shares with PyTorch."""
 
+import inspect
 import sys
 import threading
 
@@ -76,6 +77,13 @@ def test_a_name_imported_during_a_capture_is_the_plain_function(x):
         from mindspore.ops import relu
     assert relu is ops.relu
     assert relu.__code__ is code
+
+
+def test_a_functions_signature_is_the_same_under_capture():
+    signature = inspect.signature(ops.softmax)
+    with capture():
+        assert inspect.signature(ops.softmax) == signature
+    assert not hasattr(ops.softmax, "__wrapped__")
 
 
 def test_an_update_of_a_parameter_is_a_write(x):

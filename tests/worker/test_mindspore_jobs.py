@@ -93,6 +93,15 @@ def test_an_op_with_no_trustworthy_reference_is_unchecked(client, make, op, reas
     }
 
 
+def test_a_bias_gradient_whose_samples_cancel_raises_no_false_alarm(client):
+    def step(weights):
+        ms.grad(lambda bias: (ops.bias_add(ops.zeros_like(weights), bias) * weights).sum())(ops.zeros(16))
+
+    weights = np.random.default_rng(0).uniform(1, 1.1, (2, 16, 8, 8)).astype(np.float32)
+    weights[1] = -weights[0]
+    assert not client.audit(step, args=(ms.Tensor(weights.repeat(2, 2).repeat(2, 3)),)).findings
+
+
 def test_an_optimizers_primitive_is_checked(client):
     def update():
         weight, velocity = (ms.Parameter(ms.Tensor(np.float32([1, 2, 3])) * n) for n in (1, 0.1))

@@ -86,14 +86,17 @@ class _CodeDetour:
         # The stub runs with the function's globals, so it carries its handler as a constant.
         route = functools.partial(handler, original)
         constants = tuple(route if constant is Ellipsis else constant for constant in stub.co_consts)
-        self._function, self._code = function, code
+        self._function, self._original = function, original
         self._stub = stub.replace(co_consts=constants, co_name=code.co_name)
 
     def lay(self) -> None:
         self._function.__code__ = self._stub
+        vars(self._function).setdefault("__wrapped__", self._original)  # For `inspect.signature`.
 
     def lift(self) -> None:
-        self._function.__code__ = self._code
+        self._function.__code__ = self._original.__code__
+        if vars(self._function).get("__wrapped__") is self._original:
+            del self._function.__wrapped__  # type: ignore[attr-defined]
 
 
 class _InheritedDetour:

@@ -14,16 +14,16 @@ from opscope.hooks.adapters.mindspore.runtime import target_of
 from opscope.hooks.adapters.tensors import Tensors
 from opscope.hooks.dtypes import name_of, numpy_dtype
 
-# No float8: MindSpore has the dtypes, but can neither make such a tensor from an array nor read one.
-DTYPES = {
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")  # MindSpore converts these to and from bytes, but not arrays.
+_DTYPES = {
     name: getattr(ms, name)
     for name in (
-        *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+        *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128", *_FLOAT8),
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     )
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_INEXACT = frozenset(dtype for name, dtype in DTYPES.items() if "float" in name or "complex" in name)
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_INEXACT = frozenset(dtype for name, dtype in _DTYPES.items() if "float" in name or "complex" in name)
 
 
 def can_have_gradient(value: object) -> bool:
@@ -39,24 +39,29 @@ class MindSporeTensors(Tensors):
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         """Always in row-major order, as MindSpore gives it."""
-        if tensor.dtype not in _NAMES:
-            raise ValueError(f"MindSpore cannot read the values of a {tensor.dtype} tensor")
+        name = _NAMES.get(tensor.dtype)
+        if name is None or (name in _FLOAT8 and not tensor.is_contiguous()):
+            raise ValueError(f"MindSpore cannot read the values of this {tensor.dtype} tensor")
+        if name in _FLOAT8:
+            return np.frombuffer(tensor.get_bytes(), numpy_dtype(name)).reshape(tensor.shape)
         array: NDArray[Any] = tensor.asnumpy()
         # MindSpore has a NumPy dtype of its own for bfloat16, which nobody else knows.
-        return array.view(numpy_dtype("bfloat16")) if tensor.dtype == ms.bfloat16 else array
+        return array.view(numpy_dtype(name)) if name == "bfloat16" else array
 
     def from_numpy(self, array: NDArray[Any]) -> Any:
         native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-        self.dtype_of(name_of(native))
+        dtype = self.dtype_of(name_of(native))
+        if native.name in _FLOAT8:
+            return ms.Tensor(ms.Tensor.convert_bytes_to_tensor(array.tobytes(), array.shape, dtype))
         return ms.Tensor(np.asarray(array, native, order="C"))
 
     def dtype_name(self, dtype: object) -> str | None:
         return _NAMES.get(dtype) or str(dtype).lower() if isinstance(dtype, ms.Type) else None
 
     def dtype_of(self, name: str) -> Any:
-        if name not in DTYPES:
-            raise ValueError(f"MindSpore {ms.__version__} takes no arrays of dtype {name[:40]!r}")
-        return DTYPES[name]
+        if name not in _DTYPES:
+            raise ValueError(f"MindSpore {ms.__version__} has no dtype named {name[:40]!r}")
+        return _DTYPES[name]
 
     def place(self, value: Any, device: str) -> Any:
         # A parameter follows its first op to the device, and a copy would no longer be a parameter.
