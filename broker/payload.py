@@ -26,6 +26,7 @@ NOTE_BYTES = 1024
 _INLINE_BYTES = 128 << 10
 _ALIGNMENT = 64
 _PART_BYTES = 8
+_COPY_BYTES = 128 << 20  # A copy holds the GIL, and other requests need it meanwhile.
 
 
 def inline_limit(limits: Limits) -> int:
@@ -52,7 +53,9 @@ class Block:
     def write(self, memory: Any) -> None:
         with memoryview(memory) as view:
             for start, piece in self._pieces:
-                view[start : start + len(piece)] = piece
+                for offset in range(0, len(piece), _COPY_BYTES):
+                    some = memoryview(piece)[offset : offset + _COPY_BYTES]
+                    view[start + offset : start + offset + len(some)] = some
 
     def chunks(self) -> Iterator[Any]:
         """The block's bytes in order, without laying it out. Each chunk is valid until the next."""

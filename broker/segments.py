@@ -49,12 +49,7 @@ class Segment:
             with contextlib.suppress(OSError):
                 self.memory = self._share(capacity)
                 return
-        try:
-            self.memory = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
-        except OSError as error:
-            raise MemoryError(
-                f"cannot allocate {capacity:,} bytes for a transfer: {error.strerror}"
-            ) from None
+        self.memory = private_memory(capacity)
 
     def _share(self, capacity: int) -> mmap.mmap:
         name = f"opscope-{os.urandom(16).hex()}"
@@ -67,6 +62,17 @@ class Segment:
         memory = mmap.mmap(descriptor, capacity)
         self.handle = os.getpid(), descriptor, name
         return memory
+
+
+def private_memory(size: int) -> mmap.mmap:
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes for a transfer: {error.strerror}") from None
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)  # Filling it is then several times quicker.
+    return memory
 
 
 def watched_view(memory: mmap.mmap, size: int) -> tuple[memoryview, Any]:
@@ -115,7 +121,7 @@ class Pool:
             if segment.handle and not crowded:
                 self._lent.add(segment)
         if crowded:
-            copy = memoryview(Segment(size, shared=False).memory)
+            copy = memoryview(private_memory(size))
             copy[:] = memoryview(segment.memory)[:size]
             self.give_back(segment)
             return copy

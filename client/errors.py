@@ -39,7 +39,8 @@ class RemoteError(OpscopeError):
 
     def __str__(self) -> str:
         summary = f"{self.type}: {self.message}" if self.message else self.type
-        return f"{summary}\n\nOn the worker:\n{self.traceback.rstrip()}" if self.traceback else summary
+        has_frames = '  File "' in self.traceback
+        return f"{summary}\n\nOn the worker:\n{self.traceback.rstrip()}" if has_frames else summary
 
 
 class WorkerCrashed(OpscopeError):
@@ -81,6 +82,6 @@ class BrokerLost(OpscopeError):
 
 
 class Refused(OpscopeError):
-    """Trying again cannot help: a size is past a limit, a key is not admitted or an option is not offered."""
+    """Trying again cannot help: a size is past a limit, or an address, key, option or init file is at fault."""
 
     exit_status = _USER_AT_FAULT

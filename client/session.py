@@ -53,6 +53,8 @@ class Session:
             self._connection: Connection | None = connect_client(address)
         except (Lost, Rejected) as error:
             raise _public(error) from None
+        except ValueError as error:
+            raise Refused(str(error)) from None
         self.address = address
         self.limits, self.local = self._connection.limits, self._connection.local
         self.pool = Pool()

@@ -16,7 +16,7 @@ import msgpack
 from opscope.broker import payload, protocol
 from opscope.broker.connection import Connection, Lost, Rejected
 from opscope.broker.payload import Block, Parts
-from opscope.broker.segments import Mappings, watched_view
+from opscope.broker.segments import Mappings, private_memory, watched_view
 from opscope.hooks.codec import Encoded
 
 _PRINTED_CHARACTERS = 1 << 14
@@ -116,7 +116,7 @@ class Channel:
         return self._mappings.open(self._client, handle, size, private) if reachable else None
 
     def _pull(self, key: int, size: int) -> memoryview:
-        view = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+        view = memoryview(private_memory(size))
         self._send((protocol.CLOCK, self._ticket, False))
         asked = received = 0
         while received < size:

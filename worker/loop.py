@@ -41,8 +41,7 @@ def serve(orders: Orders, stop: threading.Event | None = None) -> int:
             log_to(runner.log)
         _Worker(orders, runner, logbook, stop or threading.Event()).serve()
     except BaseException as error:
-        kind, message, traceback = Runner.describe(error)
-        logbook.write(traceback or f"{kind}: {message}")
+        logbook.write(Runner.describe(error)[2])
         return 1
     return 0
 

@@ -104,8 +104,7 @@ class Runner:
         message = str(told)
         if isinstance(error, SystemExit) and not isinstance(error.code, str):
             message = f"the job exited with status {error.code or 0}"
-        worth_showing = told.stack or isinstance(error, SyntaxError)
-        return type(error).__name__, message, "".join(told.format()) if worth_showing else ""
+        return type(error).__name__, message, "".join(told.format())
 
     def _run_init(self, path: str) -> None:
         sys.path.insert(0, os.path.dirname(path))

@@ -35,7 +35,7 @@ log = logging.getLogger("opscope.worker")
 
 
 @dataclass(slots=True)
-class _Post:
+class _Seat:
     """A device, and the worker that it has or is about to get."""
 
     device: Device
@@ -68,7 +68,7 @@ class Supervisor:
         self._host = host or socket.gethostname()
         self._threads = threads
         self._id = os.urandom(16).hex()
-        self._posts = {device.name: _Post(device) for device in devices}
+        self._seats = {device.name: _Seat(device) for device in devices}
         self._connection: Connection | None = None
         self._joined_at = 0.0
         self._leaving = self._stopping = False
@@ -119,94 +119,94 @@ class Supervisor:
         details = {
             "id": self._id,
             "host": self._host,
-            "devices": [*self._posts],
+            "devices": [*self._seats],
             "killable": not self._threads,
         }
         connection = Connection(self._address, "supervisor", details)
         self._joined_at = time.monotonic()
-        log.info("joined the broker at %s with %s", connection.endpoint, ", ".join(self._posts))
+        log.info("joined the broker at %s with %s", connection.endpoint, ", ".join(self._seats))
         return connection
 
     def _serve_on(self, connection: Connection, bell: socket.socket) -> None:
-        for post in self._posts.values():
-            if post.spawn is None:
-                self._report(post)
+        for seat in self._seats.values():
+            if seat.spawn is None:
+                self._report(seat)
         said_leaving = False
-        while not self._stopping and (not self._leaving or any(post.spawn for post in self._posts.values())):
+        while not self._stopping and (not self._leaving or any(seat.spawn for seat in self._seats.values())):
             if self._leaving and not said_leaving:
                 log.info("leaving once the running requests have ended")
                 connection.send((protocol.LEAVING,))
                 said_leaving = True
-            timed = self._threads or not all(post.spawn for post in self._posts.values())
+            timed = self._threads or not all(seat.spawn for seat in self._seats.values())
             if connection.wait(bell.fileno(), _TICK_SECONDS if timed else _IDLE_SECONDS):
                 bell.recv(256)
             message = connection.receive(0)
             if message and message[0] == protocol.STOP:
                 _, name, number = message
-                if number in (self._posts[name].number, protocol.ANY_SPAWN):
-                    self._stop(self._posts[name])
+                if number in (self._seats[name].number, protocol.ANY_SPAWN):
+                    self._stop(self._seats[name])
             self._tend()
 
     def _tend(self) -> None:
-        for post in self._posts.values():
-            if post.spawn is None:
-                if not self._leaving and time.monotonic() >= post.start_at:
-                    self._start(post)
-            elif (exit_code := post.spawn.wait(0)) is not None:
-                post.last_ticket, joined, _ = post.spawn.logbook.progress()
+        for seat in self._seats.values():
+            if seat.spawn is None:
+                if not self._leaving and time.monotonic() >= seat.start_at:
+                    self._start(seat)
+            elif (exit_code := seat.spawn.wait(0)) is not None:
+                seat.last_ticket, joined, _ = seat.spawn.logbook.progress()
                 # One that joins and then dies by itself, unused, is no better than one that never joins.
-                failed = not joined or (not post.last_ticket and exit_code != -signal.SIGKILL)
-                end = post.spawn.bury(exit_code)
-                if post.overdue:
+                failed = not joined or (not seat.last_ticket and exit_code != -signal.SIGKILL)
+                end = seat.spawn.bury(exit_code)
+                if seat.overdue:
                     end = end._replace(cause=f"took more seconds than {variable('start_seconds')} allows")
-                self._ended(post, end, failed_start=post.overdue or (failed and not post.stopped))
+                self._ended(seat, end, failed_start=seat.overdue or (failed and not seat.stopped))
             else:
-                self._watch(post, post.spawn)
+                self._watch(seat, seat.spawn)
 
-    def _watch(self, post: _Post, spawn: Spawn) -> None:
+    def _watch(self, seat: _Seat, spawn: Spawn) -> None:
         ticket, joined, busy = spawn.logbook.progress()
         if self._connection and not joined:
-            waited = time.monotonic() - max(post.start_at, self._joined_at)
-            post.overdue = waited > self._connection.limits.start_seconds
-        if post.overdue or (busy and (self._connection is None or ticket < self._connection.first_ticket)):
-            self._stop(post)
+            waited = time.monotonic() - max(seat.start_at, self._joined_at)
+            seat.overdue = waited > self._connection.limits.start_seconds
+        if seat.overdue or (busy and (self._connection is None or ticket < self._connection.first_ticket)):
+            self._stop(seat)
 
-    def _start(self, post: _Post) -> None:
-        post.number, post.start_at, post.overdue = post.number + 1, time.monotonic(), False
+    def _start(self, seat: _Seat) -> None:
+        seat.number, seat.start_at, seat.overdue = seat.number + 1, time.monotonic(), False
         try:
             with contextlib.ExitStack() as undo:
                 scratch = tempfile.mkdtemp(prefix="opscope-worker-")
                 undo.callback(os.rmdir, scratch)
                 logbook = undo.enter_context(contextlib.closing(Logbook())).descriptor
                 orders = Orders(
-                    self._address, self._id, post.device, post.number, self._init, scratch, logbook
+                    self._address, self._id, seat.device, seat.number, self._init, scratch, logbook
                 )
-                post.spawn = (ThreadSpawn if self._threads else ProcessSpawn)(orders)
+                seat.spawn = (ThreadSpawn if self._threads else ProcessSpawn)(orders)
                 undo.pop_all()
         except OSError as error:
-            self._ended(post, End(f"could not be started: {error}"), failed_start=True)
+            self._ended(seat, End(f"could not be started: {error}"), failed_start=True)
 
-    def _stop(self, post: _Post) -> None:
-        if post.spawn:
-            post.stopped = True
-            post.spawn.stop()
+    def _stop(self, seat: _Seat) -> None:
+        if seat.spawn:
+            seat.stopped = True
+            seat.spawn.stop()
 
-    def _ended(self, post: _Post, end: End, failed_start: bool) -> None:
-        post.failed_starts = post.failed_starts + 1 if failed_start else 0
-        backoff = min(_FIRST_BACKOFF * 2 ** min(post.failed_starts - 1, 10), _LONGEST_BACKOFF)
-        post.start_at = time.monotonic() + backoff if failed_start else 0.0
-        level = logging.DEBUG if post.stopped else logging.WARNING
-        log.log(level, "the worker of %s %s%s", post.device.name, end.cause, " at start" * failed_start)
-        post.spawn, post.stopped, post.last_end = None, False, end
-        self._report(post)
+    def _ended(self, seat: _Seat, end: End, failed_start: bool) -> None:
+        seat.failed_starts = seat.failed_starts + 1 if failed_start else 0
+        backoff = min(_FIRST_BACKOFF * 2 ** min(seat.failed_starts - 1, 10), _LONGEST_BACKOFF)
+        seat.start_at = time.monotonic() + backoff if failed_start else 0.0
+        level = logging.DEBUG if seat.stopped else logging.WARNING
+        log.log(level, "the worker of %s %s%s", seat.device.name, end.cause, " at start" * failed_start)
+        seat.spawn, seat.stopped, seat.last_end = None, False, end
+        self._report(seat)
         if not failed_start and not self._leaving:
-            self._start(post)
+            self._start(seat)
 
-    def _report(self, post: _Post) -> None:
-        if self._connection and (end := post.last_end):
+    def _report(self, seat: _Seat) -> None:
+        if self._connection and (end := seat.last_end):
             text = protocol.shorten(end.traceback, self._connection.limits.header_bytes // 2)
-            details = {**end._asdict(), "traceback": text, "failed_starts": post.failed_starts}
-            self._connection.send((protocol.EXITED, post.device.name, post.number, post.last_ticket, details))
+            details = {**end._asdict(), "traceback": text, "failed_starts": seat.failed_starts}
+            self._connection.send((protocol.EXITED, seat.device.name, seat.number, seat.last_ticket, details))
 
     def _disconnect(self) -> None:
         if self._connection:
@@ -214,7 +214,7 @@ class Supervisor:
             self._connection = None
 
     def _stop_workers(self) -> None:
-        spawns = [post.spawn for post in self._posts.values() if post.spawn]
+        spawns = [seat.spawn for seat in self._seats.values() if seat.spawn]
         for spawn in spawns:
             spawn.stop()
         if self._threads:

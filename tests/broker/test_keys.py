@@ -2,6 +2,7 @@ import socket
 
 import pytest
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from opscope.broker import protocol
 from opscope.broker.address import Address, ipc_endpoint
@@ -67,7 +68,7 @@ def test_a_peer_without_keys_gets_no_answer(broker):
         plain.linger = 0
         with plain.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED) as monitor:
             plain.connect(broker.address)
-            event = zmq.utils.monitor.recv_monitor_message(monitor)["event"]
+            event = recv_monitor_message(monitor)["event"]
             plain.disable_monitor()
     assert event == zmq.EVENT_DISCONNECTED
 
