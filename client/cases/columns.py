@@ -26,8 +26,8 @@ TOLERANCES, ATOLS, ENABLED = "precision_tolerances", "absolute_precision", "is_e
 ATTRIBUTES = ("attributes", *(f"attributes{number}" for number in range(1, 10)))
 
 REQUIRED = (FUNCTION, SHAPES, DTYPES)
-KNOWN = (NAME, *REQUIRED, STORAGES, STRIDES, OFFSETS, OUTS, REFERENCE, RANGES, TOLERANCES, ATOLS, ENABLED)
-KNOWN += ATTRIBUTES
+_OPTIONAL = (NAME, STORAGES, STRIDES, OFFSETS, OUTS, REFERENCE, RANGES, TOLERANCES, ATOLS, ENABLED)
+KNOWN = (*REQUIRED, *_OPTIONAL, *ATTRIBUTES)
 
 _SWITCH = dict.fromkeys(["", "true", "1", "1.0", "yes", "y", "on"], True)
 _SWITCH |= dict.fromkeys(["false", "0", "0.0", "no", "n", "off"], False)
@@ -130,6 +130,10 @@ def _is_numbers(value: Any) -> bool:
     return _is_scalar(value) or all(map(_is_scalar, value))
 
 
+def _listed(value: Any) -> list[Any]:
+    return [value] if _is_scalar(value) else list(value)
+
+
 def _entries(value: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
     """A cell's entries. `((2,3))` lacks its comma, and is one entry all the same."""
     if value is None:
@@ -174,7 +178,7 @@ def _spread(entries: list[Any], layout: list[Any], is_leaf: Callable[[Any], bool
 
 
 def _lengths(value: Any) -> tuple[int, ...]:
-    lengths = (value,) if _is_scalar(value) else tuple(value)
+    lengths = tuple(_listed(value))
     if not all(type(length) is int and length >= 0 for length in lengths):
         raise ValueError(f"{excerpt(value)} is not made of whole numbers from 0 up")
     return lengths
@@ -191,7 +195,7 @@ def _dtype(value: Any) -> str:
 
 def _range(value: Any) -> tuple[Any, ...]:
     """The `low`, `high` and `musts` of a `TensorSpec`. Bounds that are given must appear too."""
-    given = [] if value is None else [value] if _is_scalar(value) else list(value)
+    given = [] if value is None else _listed(value)
     if not given:
         return ()
     if not all(item is None or isinstance(item, int | float) for item in given):
@@ -239,7 +243,7 @@ def _is_size(value: Any) -> bool:
 def _tolerance(value: Any) -> tuple[float, float] | None:
     if value is None or value in ((), []):
         return None
-    rtol, share, *rest = [*([value] if _is_scalar(value) else value), 0]
+    rtol, share, *rest = [*_listed(value), 0]
     if len(rest) > 1 or not (_is_size(rtol) and _is_size(share) and share <= 1):
         raise ValueError(f"{excerpt(value)} is not (rtol, share of elements allowed outside, from 0 to 1)")
     return float(rtol), float(share)

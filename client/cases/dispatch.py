@@ -6,7 +6,7 @@ import os
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from opscope.client.audit import revived
 from opscope.client.cases.result import Result
 from opscope.client.cases.table import Row
+from opscope.client.client import Client
 from opscope.client.errors import (
     BrokerLost,
     NoSuchDevice,
@@ -30,7 +31,10 @@ from opscope.client.request import Request
 from opscope.hooks.finding import Finding
 from opscope.worker.cases.case import NO_REFERENCE, TIMEOUT_SIGNAL, Case, Options
 
+_REQUESTS_PER_WORKER = 4
 _BUSY_POOL_SECONDS = 0.2
+_OVERHEAD_SECONDS = 600.0
+"""What a case may take beyond its timeout: for imports, the reference and timing."""
 
 
 class Arrival(NamedTuple):
@@ -40,39 +44,35 @@ class Arrival(NamedTuple):
     error: OpscopeError | None = None
 
 
-def dispatch(
-    send: Callable[[Request], RequestFuture], rows: Iterable[Row], options: Options, window: int
-) -> Iterator[Arrival]:
-    """Gives each row's result as it arrives, with at most `window` requests under way."""
+def dispatch(client: Client, rows: Iterable[Row], options: Options) -> Iterator[Arrival]:
+    """Gives each row's result as it arrives. Only a few requests wait in the broker, which others share."""
+    client = client.options(timeout=options.timeout * options.repeat + _OVERHEAD_SECONDS)
+    window = _REQUESTS_PER_WORKER * max(2, len(client.workers()))
     waiting = deque(rows)
     running: dict[Future[Any], Row] = {}
     ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
     outage: OpscopeError | None = None
-    try:
-        while waiting or running:
-            if waiting and len(running) < window:
-                row = waiting.popleft()
-                if row.case is None:
-                    yield _without_running(row, options)
-                elif outage:
-                    yield _failure(row, options, outage, {})
-                else:
-                    future = send(_request(row.case, Path(row.table), options))
-                    running[future] = row
-                    future.add_done_callback(ended.put)
-                continue
-            future = ended.get()
-            row, error = running.pop(future), future.exception()
-            if isinstance(error, Overloaded):  # It never ran, and other people's work is no error of ours.
-                waiting.appendleft(row)
-                time.sleep(_BUSY_POOL_SECONDS)
-                continue
-            if isinstance(error, BrokerLost | NoSuchDevice):
-                outage = error
-            yield _arrival(row, options, future)
-    finally:
-        for unfinished in running:
-            unfinished.cancel()
+    while waiting or running:
+        if waiting and len(running) < window:
+            row = waiting.popleft()
+            if row.case is None:
+                yield _without_running(row, options)
+            elif outage:
+                yield _failure(row, options, outage, {})
+            else:
+                future = client._send(_request(row.case, Path(row.table), options))
+                running[future] = row
+                future.add_done_callback(ended.put)
+            continue
+        future = ended.get()
+        row, error = running.pop(future), future.exception()
+        if isinstance(error, Overloaded):  # It never ran, and other people's work is no error of ours.
+            waiting.appendleft(row)
+            time.sleep(_BUSY_POOL_SECONDS)
+            continue
+        if isinstance(error, BrokerLost | NoSuchDevice):
+            outage = error
+        yield _arrival(row, options, future)
 
 
 def _request(case: Case, table: Path, options: Options) -> Request:
@@ -93,7 +93,9 @@ def _without_running(row: Row, options: Options) -> Arrival:
 
 def _arrival(row: Row, options: Options, future: RequestFuture) -> Arrival:
     info = future.info
-    place = {"device": info.device, "host": info.host, "seconds": round(info.ran, 6)} if info else {}
+    place: dict[str, Any] = (
+        {"device": info.device, "host": info.host, "seconds": round(info.ran, 6)} if info else {}
+    )
     try:
         fields = future.result()
     except OpscopeError as error:

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import hashlib
-import os
 import re
 import sys
 import time
@@ -15,23 +12,21 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from opscope.broker.address import home
+from rich.text import Text
+
 from opscope.client.cases.dispatch import Arrival, dispatch
-from opscope.client.cases.formats import Csv, Format, Json, JUnit
-from opscope.client.cases.result import Result, fingerprint, tally
-from opscope.client.cases.result_file import ResultFile
+from opscope.client.cases.journal import Journal
+from opscope.client.cases.result import Result
 from opscope.client.cases.selection import chosen
 from opscope.client.cases.summary import summary, totals
 from opscope.client.cases.table import Row, read_table
 from opscope.client.cli.console import console, progress
 from opscope.client.cli.exits import CLEAN, FINDINGS, USER_AT_FAULT, UsageError
 from opscope.client.cli.target import add_cluster_arguments, connect
+from opscope.client.report.wording import count
 from opscope.worker.cases.case import Options
 
 _TIMEOUT_SECONDS = 300.0
-_OVERHEAD_SECONDS = 600.0
-"""What a case may take beyond its timeout: for imports, the reference and --time."""
-_REQUESTS_PER_WORKER = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,88 +68,30 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(
             f"-k {arguments.k!r} matches none of the {len(rows)} names, such as {rows[0].name!r}"
         )
-    journal = arguments.json or _private_journal(arguments.tables)
-    formats = [(journal, Json()), (arguments.csv, Csv(rows)), (arguments.junit, JUnit())]
-    outputs = [(path, form) for path, form in formats if path]
-    _refuse_clashes(arguments.tables, [path for path, _ in outputs])
-
-    results = _earlier_results(journal, rows, options) if arguments.resume else {}
-    blame = _run_rows(
-        arguments, options, [row for row in wanted if row not in results], results, outputs, rows
-    )
-    final = [results[row] for row in rows if row in results]
-    terminal = console()
-    for line in summary(final, time.monotonic() - began):
-        terminal.print(line)
-    return _exit_status(final, blame)
-
-
-def _run_rows(
-    arguments: argparse.Namespace,
-    options: Options,
-    waiting: list[Row],
-    results: dict[Row, Result],
-    outputs: Sequence[tuple[Path, Format]],
-    rows: list[Row],
-) -> int:
-    """Adds to `results` and to the files, and gives the exit status that the errors call for."""
-    blame = USER_AT_FAULT
-    counts = tally(results.values())
+    journal = Journal(rows, arguments.json, arguments.csv, arguments.junit)
+    if arguments.resume:
+        journal.resume(options)
+        print(f"Resuming after {count(journal.counts.total(), 'earlier result')}.", file=sys.stderr)
+    waiting = [row for row in wanted if row not in journal]
     stems = _repro_stems(rows)
-    with connect(arguments) as client, progress("testing", len(results) + len(waiting)) as show:
-        send = client.options(timeout=options.timeout * options.repeat + _OVERHEAD_SECONDS)._send
-        window = _REQUESTS_PER_WORKER * max(2, len(client.workers()))
-        files = [ResultFile(path, form, list(results.values())) for path, form in outputs]
-        with contextlib.closing(dispatch(send, waiting, options, window)) as arrivals:
-            try:
-                for arrival in arrivals:
-                    result = results[arrival.row] = _with_repro(arrival, arguments, stems[arrival.row])
-                    for file in files:
-                        file.add(result)
-                    blame = max(blame, arrival.error.exit_status if arrival.error else blame)
-                    counts += tally([result])
-                    show(len(results), totals(counts))
-            except KeyboardInterrupt:
-                print(f"{totals(counts)} so far. Add --resume to carry on.", file=sys.stderr)
-                raise
-    for file in files:
-        file.finish([results[row] for row in rows if row in results])
-    return blame
+    blame = USER_AT_FAULT
+    with connect(arguments) as client, progress("testing", journal.counts.total() + len(waiting)) as show:
+        journal.begin()
+        try:
+            for arrival in dispatch(client, waiting, options):
+                journal.add(arrival.row, _with_repro(arrival, arguments, stems[arrival.row]))
+                blame = max(blame, arrival.error.exit_status if arrival.error else blame)
+                show(journal.counts.total(), totals(journal.counts))
+        except KeyboardInterrupt:
+            print(f"{totals(journal.counts)} so far. Add --resume to carry on.", file=sys.stderr)
+            raise
+        journal.finish()
+    console().print(Text("\n").join(summary(journal.results, time.monotonic() - began)))
+    return _exit_status(journal.results, blame)
 
 
 def _warn(table: Path, message: str) -> None:
     print(f"opscope: warning: {table}: {message}", file=sys.stderr)
-
-
-def _private_journal(tables: Sequence[Path]) -> Path:
-    """Where results go without --json, so that any run can be resumed."""
-    key = hashlib.sha256(b"\0".join(os.fsencode(table.resolve()) for table in tables)).hexdigest()
-    home().mkdir(mode=0o700, parents=True, exist_ok=True)
-    return home() / "results" / f"{key[:16]}.json"
-
-
-def _refuse_clashes(tables: Sequence[Path], outputs: Sequence[Path]) -> None:
-    taken = {table.resolve() for table in tables}
-    for path in outputs:
-        if path.resolve() in taken:
-            raise UsageError(f"writing results to {path} would overwrite a table or other results; rename it")
-        taken.add(path.resolve())
-
-
-def _earlier_results(journal: Path, rows: Sequence[Row], options: Options) -> dict[Row, Result]:
-    """Errors are left out: they say nothing about the kernel, and their cause may be gone."""
-    earlier = {
-        (os.path.realpath(result.table), result.fingerprint): result
-        for result in (Json.read(journal) if journal.exists() else [])
-        if result.status != "error"
-    }
-    kept = {
-        row: replace(result, row=row.number, columns=row.carried)
-        for row in rows
-        if row.case and (result := earlier.get((os.path.realpath(row.table), fingerprint(row, options))))
-    }
-    print(f"Resuming: {len(kept):,} earlier results still stand.", file=sys.stderr)
-    return kept
 
 
 def _repro_stems(rows: Sequence[Row]) -> dict[Row, str]:

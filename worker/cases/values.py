@@ -91,12 +91,12 @@ def _uniform_floats(spec: TensorSpec, dtype: np.dtype[Any], size: int, rng: np.r
     low, high = _bounds(spec, dtype)
     share = rng.random(size)
     if math.isfinite(spec.low) and math.isfinite(spec.high):
-        return np.clip(low * (1 - share) + high * share, low, high)
-    # An open range would otherwise hold nothing but huge numbers.
-    info = ml_dtypes.finfo(dtype)
-    magnitudes = np.exp2(info.minexp + share * (info.maxexp - 1 - info.minexp))
-    signs = rng.choice([sign for sign, reached in ((-1, low < 0), (1, high >= 0)) if reached], size)
-    return np.clip(magnitudes * signs, low, high)
+        drawn = low * (1 - share) + high * share
+    else:  # An open range would otherwise hold nothing but huge numbers.
+        info = ml_dtypes.finfo(dtype)
+        signs = rng.choice([sign for sign, reached in ((-1, low < 0), (1, high >= 0)) if reached], size)
+        drawn = signs * np.exp2(info.minexp + share * (info.maxexp - 1 - info.minexp))
+    return np.asarray(np.clip(drawn, low, high))
 
 
 def _plant(storage: Array, spec: TensorSpec, rng: np.random.Generator) -> None:

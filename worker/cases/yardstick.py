@@ -14,7 +14,7 @@ from opscope.hooks.adapters.replayer import REFERENCE_FAILED
 from opscope.hooks.judge.judgement import Fault, Judgement
 from opscope.hooks.judge.precision import eps_of
 from opscope.hooks.judge.tolerance import Tolerance
-from opscope.hooks.op_call import OpCall, Results
+from opscope.hooks.op_call import Array, OpCall, Results
 from opscope.worker.audit.reference import REFERENCE
 from opscope.worker.cases.case import BadCase, Case
 from opscope.worker.cases.functions import find_function, framework_of, is_in_place, op_name, tensors_in
@@ -82,7 +82,7 @@ class Yardstick:
     def _results_to_compare(self, got: Results, *, same_call: bool) -> Results:
         """A result that is written is judged once, as an output, under that output's tolerance."""
         written = [got.changed[position] for position in self._kernel.written]
-        outputs = got.outputs if same_call or not written else [*written]
+        outputs: list[Array | None] = got.outputs if same_call or not written else [*written]
         if self._case.reference:  # It need not write where the kernel does.
             return Results(outputs)
         others = {

@@ -99,10 +99,9 @@ class TorchCaller(Caller):
         wanted: Sequence[bool],
         weigh: Callable[[int, Any], Any],
     ) -> list[Any]:
+        track: Any = _Tracked.apply
         anchor = torch.zeros((), requires_grad=True)
-        tracked = [
-            _Tracked.apply(anchor, [t]) if want else t for t, want in zip(tensors, wanted, strict=True)
-        ]
+        tracked = [track(anchor, [t]) if want else t for t, want in zip(tensors, wanted, strict=True)]
         edges = [torch.autograd.graph.get_gradient_edge(tensor) for tensor in compress(tracked, wanted)]
         try:
             ends = {n: output for n, output in enumerate(forward(tracked)) if output.requires_grad}

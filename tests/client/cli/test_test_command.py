@@ -304,7 +304,7 @@ def test_resume_keeps_failures_and_reruns_errors_and_edited_rows(run, capsys):
     assert run(cases | {"edited": logged(3)}, "--resume") == 1
     assert statuses() == {"kept": "pass", "edited": "pass", "wrong": "fail", "late": "pass"}
     assert [len(json.loads(line)) for line in log()[2:]] == [3]
-    assert "2 earlier results" in capsys.readouterr().err
+    assert "after 2 earlier results" in capsys.readouterr().err
 
 
 def test_results_of_the_first_version_can_be_resumed_from():
