@@ -36,7 +36,7 @@ class Allowance:
     relative: float
     absolute: float
     tail: float = 0.0
-    """More that is absolute, for results near 0 of a formula whose steps are each rounded. It has no direction."""
+    """Absolute too, but with no direction: for results near 0 of a formula whose steps each round."""
     neighbours: float = 0.0
     """Of the size of the element's row: a sum that cancels keeps the error of the sums beside it."""
     spreads: float = 0.0

@@ -24,7 +24,7 @@ def birth_in(call: OpCall, pair: Pair) -> Fault | None:
         chosen, worst = overflows, pair.worst(np.where(overflows, np.abs(pair.expected), -1))
         cause = f"overflows {pair.dtype.name} on the way to a true value of {worst.expected:.6g}"
         if abs(worst.expected) > 0.99 * limits.largest:
-            cause = f"overflows {pair.dtype.name}, which ends at {limits.largest:.6g}: it should be {worst.expected:.6g}"
+            cause = f"overflows {pair.dtype.name} (up to {limits.largest:.6g}) with {worst.expected:.6g}"
     else:
         chosen = np.isnan(got) if np.isnan(got).any() else np.isinf(got)
         worst = pair.worst(chosen)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from opscope.hooks.judge.op_table import Traits
 from opscope.hooks.judge.pair import Pair
-from opscope.hooks.judge.precision import limits_of, widened
+from opscope.hooks.judge.precision import FLOAT32_EPS, limits_of, widened
 from opscope.hooks.op_call import Array, OpCall, Results
 
 Replay = Callable[[OpCall, float], Results]
 """Replays a float64 call, with the given noise on its intermediate values."""
 
+_BLOCK = 8**5
 _ROUNDS = (1, 2, 4, 8, 16, 28)
 """How many replays there are before each look at the errors."""
 
@@ -55,7 +57,10 @@ def jittered_replays(
         # The second mirrors the first, so that one of them crosses any step that an input sits on.
         seed, size = (0, -eps / 2) if number == 1 else (number, eps / 2)
         generator = np.random.default_rng(seed)
-        jittered = call.mapped(lambda array: _jittered(array, size, generator))  # noqa: B023
+        # A sum term by term rounds its partial sums, which are large where neighbours share a sign. Moving
+        # neighbours together shows that. A 16-bit op has a wider accumulator, so it gets no such excuse.
+        run = 8 ** (number // 2 % 6) if eps <= FLOAT32_EPS else 1
+        jittered = call.mapped(partial(_jittered, size=size, run=run, generator=generator))
         if traits.ties or traits.moves:  # Jitter would change what they pick.
             jittered, size = replace(jittered, inputs=[widened(array) for array in call.inputs]), 0
         if traits.resamples and len(call.inputs) > 1:  # A grid's points are shifted by 1, and rounded there.
@@ -66,15 +71,16 @@ def jittered_replays(
             continue
 
 
-def _jittered(array: Array, size: float, generator: np.random.Generator) -> Array:
+def _jittered(array: Array, size: float, run: int, generator: np.random.Generator) -> Array:
     wide = widened(array)
     if limits_of(array.dtype) is None:
         return wide
     flat = wide.ravel(order="K")
     size = np.copysign(max(abs(size), 2.0**-52), size)
-    for start in range(0, flat.size, 1 << 15):
-        block = flat[start : start + (1 << 15)]
-        factors = generator.integers(0, 2, block.size, dtype=np.bool_) * (2 * size) + (1 - size)
+    for start in range(0, flat.size, _BLOCK):
+        block = flat[start : start + _BLOCK]
+        rises = generator.integers(0, 2, block.size // run + 1, dtype=np.bool_).repeat(run)[: block.size]
+        factors = rises * (2 * size) + (1 - size)
         # An exact 1 is often the end of a domain, and is seldom the result of rounding.
         np.multiply(block, factors, out=block, where=np.abs(block) != 1)
     return wide

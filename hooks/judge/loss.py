@@ -91,7 +91,7 @@ def _collapsed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     before, after = np.unique(expected).size, np.unique(got).size
     if before < 2 * _FEWEST or after > before / 2:
         return None
-    message = f"values from {low:.9g} to {high:.9g} lie too close together for {dtype}, which leaves {after} of them"
+    message = f"{before:,} close values from {low:.10g} to {high:.10g} merge into {after:,} in {dtype}"
     return message, np.abs(widened(pair.got) - pair.expected)
 
 

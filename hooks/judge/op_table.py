@@ -39,7 +39,7 @@ class Traits:
     resamples: bool = False
     """It computes coordinates, whose rounding grows with the size of the image."""
     sums_narrowly: bool = False
-    """Common 16-bit kernels sum its parameters' gradients in 16 bits. That passes while sums are short."""
+    """PyTorch's CPU kernel sums its parameters' gradients in 16 bits. That passes while sums are short."""
 
     # Which of its results are not unique.
     ignored: tuple[int, ...] = ()

@@ -28,7 +28,7 @@ def risk_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
         size = np.abs(pair.sampled(call.inputs[0]))
         if np.mean(np.abs(expected) < _CANCELLED_STEPS * eps * size) > 0.5:
             worst = pair.worst(np.abs(widened(call.inputs[0])))
-            message = f"it subtracts values that agree in nearly all digits of {pair.dtype.name}, and leaves rounding error"
+            message = f"it subtracts nearly equal {pair.dtype.name} values, so only their rounding is left"
             return Fault("lossy", message, worst, evidence=evidence, waits_for=DIFFERENCE)
     errors = np.abs(got - expected)
     if eps >= FLOAT32_EPS and ((errors >= _COARSE_ANGLE) & np.isfinite(errors)).any():

@@ -21,6 +21,7 @@ from opscope.hooks.op_call import Array, OpCall, Results
 
 HIGHEST_SCORE = 1e12
 """The score of what has no measure, such as a wrong integer or a NaN."""
+_HOPELESS = 20
 
 
 class Trial(ABC):
@@ -101,13 +102,14 @@ class RoundedTrial(_AllowanceTrial):
         self._moves.add(jittered)
 
     def settle(self) -> bool:
-        """Scores again with what it has learnt, and says whether more replays could not change the verdict."""
+        """Scores again with what it has learnt, and says whether that is final."""
         assert self._moves
         self._spread = self._moves.rows()
         self._measure()
         replays, errors = len(self._moves.samples), self._errors
         widespread = errors.outside > max(8, self.pair.got.size / 4) or math.isinf(errors.highest)
-        return self.score <= 1 or (replays >= 4 and widespread) or (replays >= 8 and not errors.outside)
+        hopeless = replays >= 4 and widespread and errors.highest > _HOPELESS
+        return self.score <= 1 or hopeless or (replays >= 8 and not errors.outside)
 
     def fault(self, call: OpCall) -> Fault:
         if self._errors.outside:

@@ -36,9 +36,8 @@ def total_overflows_and_divides():
 
 
 def overflow_is_clamped():
-    hidden = F.linear(
-        (torch.randn(8, 64) * 300).half(), (torch.randn(16, 64) * 20).half()
-    )  # nonfinite forward
+    x, w = (torch.randn(8, 64) * 300).half(), (torch.randn(16, 64) * 20).half()
+    hidden = F.linear(x, w)  # nonfinite forward
     return F.layer_norm(hidden.clamp(-64504, 64504).float(), (16,))
 
 

@@ -56,7 +56,7 @@ class Reference:
         tolerances: Sequence[Tolerance | None] = (),
         evidence: bool = False,
     ) -> Judgement:
-        """As `opscope.hooks.judge.judge.judge`. Faults come without their tensors, unless `evidence` is set."""
+        """As `opscope.hooks.judge.judge.judge`. Faults come with their tensors only for `evidence`."""
         try:
             pickled = shipped.dumps(function) if function else None
         except Exception as error:

@@ -37,7 +37,7 @@ def main(connection: str, memory: str, *frameworks: str) -> None:
 
 
 def _return_free_memory() -> bool:
-    """During an audit, this process is set to keep what it frees. Only glibc has either the setting or the call."""
+    """This process is set to keep what it frees. Only glibc has either that setting or this call."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     return bool(trim and trim(0))
 

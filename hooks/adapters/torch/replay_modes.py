@@ -21,7 +21,7 @@ class _Mode(TorchDispatchMode):
 
 
 class Noise(_Mode):
-    """Moves each result of each ATen op up or down by `size` of itself, as a narrow dtype's rounding could."""
+    """Moves each result of each ATen op up or down by `size` of itself, as rounding could."""
 
     def __init__(self, size: float, underflows: bool) -> None:
         super().__init__()

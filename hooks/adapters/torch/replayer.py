@@ -19,7 +19,7 @@ from opscope.hooks.judge.op_table import Traits, traits_of
 from opscope.hooks.op_call import OpCall, Results
 
 NO_DROPOUT = 1e-30
-"""A probability that drops nothing. An exact 0 would have PyTorch choose another kernel than the one in doubt."""
+"""A probability that drops nothing. With an exact 0, PyTorch would choose another kernel."""
 
 _NARROWING = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float)
 _TRANSFERS = frozenset(f"torch.Tensor.{name}" for name in ("cuda", "npu", "mlu", "xpu", "pin_memory"))
@@ -137,7 +137,7 @@ def _forward(
 
 
 class _Weighed(torch.autograd.Function):
-    """A scalar whose backward sends given gradients. Passing them to `grad` would take a second to import SymPy."""
+    """A scalar whose backward sends given gradients. Passing them to `grad` would import SymPy, slowly."""
 
     @staticmethod
     def forward(ctx: Any, weights: list[torch.Tensor | None], *outputs: torch.Tensor) -> torch.Tensor:

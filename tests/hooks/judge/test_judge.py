@@ -118,3 +118,8 @@ def test_a_stated_tolerance_replaces_the_allowance():
 def test_what_cannot_be_judged_has_no_score_and_says_why(function, reference, reason):
     judgement = judged(function, [normal(4)], normal(4), reference)
     assert (judgement.score, judgement.reason) == (None, reason)
+
+
+def test_a_sum_term_by_term_is_allowed_the_rounding_of_its_partial_sums():
+    runs = np.repeat(np.float32([1, -1, 2, -2]), 3000)[:, None] * (1.5 + normal(12_000, 64) / 100)
+    assert judged("numpy.sum", [runs], runs.cumsum(0)[-1], axis=0).fault is None
