@@ -45,7 +45,8 @@ def capture(
             sink: Sink = _InMemory(trace, records, tensors)
         else:
             file = stack.enter_context(new_file(path))
-            stack.callback(trace._open, os.path.abspath(path))
+            written = os.path.abspath(path)
+            stack.callback(lambda: file.tell() and trace._open(written))  # After an exception too.
             sink = stack.enter_context(TraceWriter(write_to(file), values=tensors))
         trace._recorder = stack.enter_context(Recorder(sink, filters))
         try:

@@ -21,6 +21,7 @@ from opscope.hooks import trace_format as form
 from opscope.hooks.dtypes import numpy_dtype
 from opscope.hooks.record import Entry, Record, content_id
 
+_CUT = "the trace was cut short, and ends at its last whole record"
 _MALFORMED = (ValueError, TypeError, LookupError, OverflowError, struct.error)
 _Index = tuple[list[int], list[str], list[int]]
 """Some records' offsets, names and steps."""
@@ -140,7 +141,7 @@ class TraceFile(Sequence[Record]):
         except _MALFORMED:
             pass
         self.cut, self._starts = True, [0, len(offsets)]
-        self.notes.append(f"the trace was cut short; it is whole up to its first {len(offsets):,} records")
+        self.notes = [*(note for note in self.notes if note != _CUT), _CUT]
 
     def _index(self, number: int) -> _Index:
         if number not in self._indexes:

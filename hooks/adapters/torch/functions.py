@@ -110,7 +110,7 @@ def classify(function: Any) -> Role | Ops:
     if own_name in _COMPOSITE and hasattr(function, "__code__"):
         return Role.COMPOSITE
     paths = _public_paths().get(function) or [f"{home}.{own_name}"]
-    path = next((each for each in paths if each.endswith(f".{own_name}")), paths[0])
+    path = min(paths, key=lambda each: each.rpartition(".")[2] != own_name.lstrip("_"))
     name = path.rpartition(".")[2]
     name = _DUNDERS.get(name) or (name.strip("_") if name.startswith("__") else name)
     return _ops(Op(name, path, "torch", writes=_writes(name, path)))

@@ -90,12 +90,15 @@ def watch_backward(inputs: Inputs, outputs: list[Any], backward: Backward) -> bo
 
 
 def is_inside_an_op() -> bool:
-    """Whether Python code in a backward pass is a kernel's, or that of a call that is recorded as one op."""
+    """Whether Python code in a backward pass is a kernel's, or the backward of an autograd function.
+
+    Such a backward turns gradients on only to compute a forward pass again, and that is recorded.
+    """
     if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality):
         return True
     node = torch._C._current_autograd_node()
     return isinstance(node, torch._C._FunctionBase) and (
-        _HIDDEN in node.metadata or type(node).__name__ == "CompiledFunctionBackward"
+        not torch.is_grad_enabled() or _HIDDEN in node.metadata
     )
 
 
