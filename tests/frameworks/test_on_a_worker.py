@@ -8,7 +8,7 @@ from opscope.hooks.adapters import adapter
 from opscope.hooks.adapters.tensors import Tensors
 from opscope.hooks.codec import decode, encode
 
-DTYPES = [*"? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split(), ml_dtypes.bfloat16, ml_dtypes.float8_e5m2]
+DTYPES = [*"?bhilBHILefdFD", ml_dtypes.bfloat16, ml_dtypes.float8_e5m2]
 
 
 def found(report):
@@ -18,7 +18,7 @@ def found(report):
 @pytest.mark.parametrize("shape", [(), (0, 3), (4, 64)])
 @pytest.mark.parametrize("dtype", [np.dtype(dtype) for dtype in DTYPES], ids=str)
 def test_any_bits_pass_through_the_codec(kit, dtype, shape):
-    size, most = int(np.prod(shape)) * dtype.itemsize, 2 if dtype == bool else 256
+    size, most = int(np.prod(shape)) * dtype.itemsize, 2 if dtype.kind == "b" else 256
     array = np.random.default_rng(0).integers(most, size=size, dtype=np.uint8).view(dtype).reshape(shape)
     message = encode(adapter(kit.name, Tensors).from_numpy(array))
     assert isinstance(decode(*message), kit.Tensor)

@@ -93,6 +93,31 @@ def test_an_op_with_no_trustworthy_reference_is_unchecked(client, make, op, reas
     }
 
 
+def test_a_reference_of_the_users_replaces_one_that_cannot_be_trusted(client):
+    one, x = client.options(device="cpu:0"), ms.Tensor(np.float32([0.3, 1.7, -2.9]))
+    assert len(one.audit(lambda x: ops.std(x.sin()), args=(x,)).unchecked) == 1
+    plain = {"std": lambda x: (x - x.mean()).square().mean().sqrt()}
+    report = one.audit(lambda x: ops.std(x.sin()), args=(x,), references=plain)
+    assert (list(report.findings), list(report.unchecked)) == ([], [])
+
+
+def test_a_cells_wrong_bprop_is_named_given_a_reference(client):
+    def step(x):
+        class Cube(nn.Cell):
+            def construct(self, x):
+                return x * x * x
+
+            def bprop(self, x, out, gradient):
+                return (gradient * 2 * x * x,)
+
+        ms.grad(lambda x: Cube()(x).sum())(x)
+
+    report = client.audit(
+        step, args=(ms.Tensor(np.float32([0.3, 1.7])),), references={"Cube": lambda x: x**3}
+    )
+    assert [(finding.record, finding.kind) for finding in report.findings] == [("Cube.0.backward", "wrong")]
+
+
 def test_a_bias_gradient_whose_samples_cancel_raises_no_false_alarm(client):
     def step(weights):
         ms.grad(lambda bias: (ops.bias_add(ops.zeros_like(weights), bias) * weights).sum())(ops.zeros(16))

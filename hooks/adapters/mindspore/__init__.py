@@ -1,1 +1,1 @@
-"""The MindSpore adapter. Importing this package does not import MindSpore; importing one of its parts does."""
+"""The MindSpore adapter. Only importing one of its parts imports MindSpore."""

@@ -38,20 +38,24 @@ _is_other_method = _any_of(r"""
     dim ndimension numel nelement stride
 """)
 _is_other_primitive = _any_of(r"""
-    Shape TensorShape Rank Size DType Is(Constant|Parameter|DimUnKnown|ShapeUnKnown) .*Enum TensorTo.* .*IndexInfo
+    Shape TensorShape Rank Size DType Is(Constant|Parameter|DimUnKnown|ShapeUnKnown)
+    .*Enum TensorTo.* .*IndexInfo
     Depend Load UpdateState identity Generator Partial WhileLoop Scan ForiLoop Morph
     .*Hook.* InsertGradientOf .*Summary TensorDump DumpGradient Print Assert
 """)
 _is_scalar_module = _any_of(r".*\._(scalar|sequence)_ops .*\.arg_dtype_cast mindspore\.ops\.primitive")
 _is_collective_module = _any_of(r".*\.comm_(ops|func) .*\.distributed")
 _may_write = _any_of(r"""
-    .*_ setitem itemset (.*_)?(assign|inplace|apply|adam|cache).* scatter_.* index_add embedding .*(batch|instance)_norm.*
+    .*_ setitem itemset (.*_)?(assign|inplace|apply|adam|cache).* scatter_.* index_add embedding
+    .*(batch|instance)_norm.*
 """)
 
 _SCAFFOLDING = ("mindspore.nn.wrap.", "mindspore.train.", "mindspore.common.recompute")
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
-    **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
+    "truediv": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
 }
 _DUNDERS = {
@@ -87,7 +91,7 @@ def functions() -> Iterator[tuple[Any, str, Op]]:
 
 
 def primitive_classes() -> set[type]:
-    """The classes whose `__call__` may run an op: `Primitive`, those that override it, and their quick twins."""
+    """Classes whose `__call__` may run an op: `Primitive`, those that override it, and their twins in C."""
     classes = {cls for name, cls in vars(pyboost_inner_prim).items() if name.startswith("_Pyboost")}
     waiting = [ops.Primitive]
     while waiting:

@@ -8,7 +8,6 @@ the function object, and exchanges its code.
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -70,8 +69,8 @@ class Detours:
 def detour(owner: Any, name: str, handler: Handler) -> Detour:
     """For the function or method `name` of a module or a class."""
     if name in vars(owner):
-        function = getattr(owner, name)
-        return _CodeDetour(function.__func__ if inspect.ismethod(function) else function, handler)
+        function = vars(owner)[name]
+        return _CodeDetour(getattr(function, "__func__", function), handler)
     return _InheritedDetour(owner, name, handler)
 
 
@@ -128,9 +127,8 @@ def _stub(free_variables: int) -> CodeType:
         "        return route(args, kwargs)\n"
         f"        ({names})\n"
     )
-    code = compile(
-        source, "<frozen opscope detour>", "exec"
-    )  # Named as code with no file, and not the user's.
+    # Named as code that has no file, and is not the user's.
+    code = compile(source, "<frozen opscope detour>", "exec")
     for _ in ("enclosing", "stub"):
         code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
     return code

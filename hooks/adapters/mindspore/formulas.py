@@ -134,7 +134,7 @@ def _window_index(
     margins: Margins,
     gaps: Sequence[int],
 ) -> Any:
-    """The flat position of each element of each window, shaped (element, *windows). Padding is one past the end."""
+    """Where each element of each window is, shaped (element, *windows). Padding is one past the end."""
     size = math.prod(lengths)
     positions = np.pad(np.arange(size).reshape(lengths), margins, constant_values=size)
     windows = np.lib.stride_tricks.sliding_window_view(positions, tuple(reach))

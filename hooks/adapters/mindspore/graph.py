@@ -29,7 +29,7 @@ class Inputs:
             if can_have_gradient(tensor) and (node := tensor._grad_node) is not None:
                 self._edges.setdefault((node._unique_id(), tensor._output_index), Tap(position))
                 self._nodes.append(node)
-        # MindSpore does not tell its next sequence number. A view that nobody uses draws one, and saves nothing.
+        # MindSpore does not tell its next sequence number. An unused view draws one, and saves nothing.
         self.first: int = TensorPy.unsqueeze(_MARKER, 0)._grad_node._sequence_nr() + 1
 
     def at(self, node: Any, slot: int) -> Tap | None:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import mindspore as ms
-import numpy as np
 from mindspore import ops
 from mindspore.ops.auto_generate import pyboost_inner_prim
 
@@ -28,6 +25,7 @@ from opscope.hooks.adapters.mindspore.detours import (
 )
 from opscope.hooks.adapters.mindspore.formulas import FORMULAS
 from opscope.hooks.adapters.mindspore.naming import ADAPTER as NAMING
+from opscope.hooks.adapters.mindspore.noise import run_with_noise
 from opscope.hooks.adapters.mindspore.runtime import ADAPTER as RUNTIME
 from opscope.hooks.adapters.mindspore.tensors import ADAPTER as TENSORS
 from opscope.hooks.adapters.mindspore.trust import computes_in_float64
@@ -38,6 +36,7 @@ from opscope.hooks.op_call import OpCall, Results
 
 IMPRECISE = "float64 kernel computes in float32"
 
+_REMEMBERED = 1024  # Users' references would otherwise be kept for ever.
 _REFUSES_FLOAT64 = re.compile("float64|double", re.IGNORECASE)
 _WIDER = {
     ms.float16: ms.float64,
@@ -53,17 +52,11 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "rms_norm": {"ignored": (1,)},
     "one_hot": {"moves": True},
 }
-# MindSpore's float32 exp and tanh are polynomials, off by up to 3e-6 and 1e-4. The judge allows about ten
-# times the noise that it sees in a replay.
-_LEAST_NOISE = {
-    **dict.fromkeys(("exp", "elu", "selu", "softmax", "log_softmax", "logsumexp", "cross_entropy"), 4e-7),
-    "tanh": 1.2e-5,
-}
 
 
 class MindSporeReplayer(Replayer):
     def __init__(self) -> None:
-        self._precise: dict[tuple[Any, ...], bool] = {}
+        self._precise: dict[tuple[Any, ...], bool | None] = {}
 
     def traits(self, call: OpCall) -> Traits:
         name = NAMING.ops.get(call.op, call.op)
@@ -71,12 +64,12 @@ class MindSporeReplayer(Replayer):
 
     def resolve(self, call: OpCall) -> Function:
         found = named(call)
-        if not inspect.isclass(found):
+        if not isinstance(found, type):
             return found  # type: ignore[no-any-return]
         is_primitive = issubclass(found, ops.Primitive) or found.__module__ == pyboost_inner_prim.__name__
         if found is ops.Custom or not is_primitive:
             raise NoReference(OPAQUE)
-        return lambda *args, **settings: found(**settings)(*args)
+        return _as_function(found)
 
     def replay(self, function: Function, call: OpCall, *, wide: bool, noise: float = 0) -> Results:
         _use_the_cpu()
@@ -84,27 +77,34 @@ class MindSporeReplayer(Replayer):
         try:
             with _REPLAYING, _IN_FLOAT64 if wide else contextlib.nullcontext():
                 if noise:
-                    return _with_noise(run, call, max(noise, _LEAST_NOISE.get(call.op, 0)))
+                    return run_with_noise(run, call, noise)
                 if wide:
-                    self._require_precision(run, call)
+                    self._require_precision(function, call)
                 return run(call)
         except (RuntimeError, TypeError) as error:
             if CALLER.lacks_kernel(error) or _REFUSES_FLOAT64.search(str(error)):
                 raise NoReference(NO_KERNEL, str(error).strip().partition("\n")[0][:300]) from error
             raise
 
-    def _require_precision(self, run: Callable[[OpCall], Results], call: OpCall) -> None:
+    def _require_precision(self, function: Function, call: OpCall) -> None:
         traits = self.traits(call)
         # Float32 is enough to judge 16 bits, or a choice among values.
         if traits.moves or traits.ties or {"float16", "bfloat16"}.issuperset(call.output_dtypes):
             return
         modes = (leaf for leaf in leaves(call.template) if isinstance(leaf, str))
-        key = (call.function, call.backward, *modes)
+        key = (function, call.backward, *modes)
         precise = self._precise.get(key)
-        if precise is None and (precise := computes_in_float64(run, call)) is not None:
-            self._precise[key] = precise
+        if precise is None:
+            if len(self._precise) > _REMEMBERED:
+                self._precise.clear()
+            precise = self._precise[key] = computes_in_float64(partial(_run, function, wide=True), call)
         if precise is False:
             raise NoReference(IMPRECISE)
+
+
+@cache
+def _as_function(primitive: Function) -> Function:
+    return lambda *args, **settings: primitive(**settings)(*args)
 
 
 @cache
@@ -142,30 +142,6 @@ def _run(function: Function, call: OpCall, wide: bool) -> Results:
     wanted = [call.requires_grad[n] and n not in call.repeats for n in positions]
     found = vjp.gradients(forward, tensors, wanted, weigh)
     return Results([None if gradient is None else TENSORS.to_numpy(gradient) for gradient in found])
-
-
-def _with_noise(run: Callable[[OpCall], Results], call: OpCall, size: float) -> Results:
-    """Scales what the op saves for its backward, or else its results, as storing them in a narrow dtype could."""
-    # Seeded by the judge's jitter, so that the same call always gets the same verdict.
-    generator = np.random.default_rng([zlib.crc32(array.tobytes()) for array in call.inputs])
-
-    def noisy(array: Any, axes: int | None = None) -> Any:
-        """With one factor for each index of the first `axes`."""
-        if array is None or array.dtype.kind not in "fc":
-            return array
-        factors = generator.choice((1 - size, 1 + size), array.shape[:axes])
-        return np.asarray((array.T * factors.T).T, array.dtype)
-
-    def unpack(saved: Any) -> Any:
-        return TENSORS.from_numpy(noisy(TENSORS.to_numpy(saved)))
-
-    if call.grad_outputs is not None:
-        # A weight's gradient is summed term by term, so it keeps the rounding of each sample's partial sum.
-        by_sample = [noisy(gradient, axes=1) for gradient in call.grad_outputs]
-        with ms.saved_tensors_hooks(ops.stop_gradient, unpack):
-            return run(replace(call, grad_outputs=by_sample))
-    results = run(call)
-    return replace(results, outputs=[noisy(output) for output in results.outputs])
 
 
 def _on_cpu(value: Any) -> Any:

@@ -30,7 +30,8 @@ def tensor(stored, dtype, shape, strides):
     if tuple(strides) == tuple(ms.Tensor(values).stride()):
         return ms.Tensor(values)
     memory = np.zeros(1 + sum((n - 1) * stride for n, stride in zip(shape, strides)), dtype)
-    np.lib.stride_tricks.as_strided(memory, distinct, [stride * dtype.itemsize for stride in strides])[...] = values
+    in_bytes = [stride * dtype.itemsize for stride in strides]
+    np.lib.stride_tricks.as_strided(memory, distinct, in_bytes)[...] = values
     return ms.ops.auto_generate.as_strided_op(ms.Tensor(memory), tuple(shape), tuple(strides), 0)
 
 
@@ -62,7 +63,8 @@ def forward(op, inputs, precision):
 def backward(op, inputs, precision, wanted, grad_outputs):
     def used(*leaves):
         leaves = iter(leaves)
-        outputs = forward(op, [next(leaves) if flag else value for value, flag in zip(inputs, wanted)], precision)
+        handed = [next(leaves) if flag else value for value, flag in zip(inputs, wanted)]
+        outputs = forward(op, handed, precision)
         outputs = tuple(output for output, grad in zip(outputs, grad_outputs) if grad is not None)
         return outputs[0] if len(outputs) == 1 else outputs
 

@@ -13,8 +13,8 @@ import mindspore as ms
 from mindspore import nn, ops
 from mindspore._c_expression import MixedPrecisionType
 from mindspore._c_expression.amp import get_curr_amp_strategy
-from mindspore.graph.jit_context import jit_context
 from mindspore.graph import api, jit_trace
+from mindspore.graph.jit_context import jit_context
 
 from opscope.hooks.adapters import adapter
 from opscope.hooks.adapters.interceptor import Interceptor, Op
@@ -68,10 +68,8 @@ def _call_function(op: Op, function: Function, args: Args, kwargs: Kwargs) -> An
 
 def _call_primitive(call: Function, args: Args, kwargs: Kwargs) -> Any:
     """The record has the call's arguments by position, and the constructor's by name."""
-    primitive = args[0]
-    recorder = _listening()
-    op = recorder and catalog.primitive_op(type(primitive))
-    if recorder is None or op is None:
+    primitive, recorder = args[0], _listening()
+    if recorder is None or (op := catalog.primitive_op(primitive.__class__)) is None:
         return call(*args, **kwargs)
     if isinstance(primitive, ops.Custom):
         op = catalog.custom_op(type(primitive), primitive.func_name)
@@ -181,7 +179,7 @@ def _exit_bytecode(call: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 class _Synchronous:
-    """Prepares each op in the thread that calls it. Every result is read at once, so a queue only adds waiting."""
+    """Prepares each op in the thread that calls it. Each result is read at once, so a queue only delays."""
 
     def lay(self) -> None:
         self._was_already = _executor.disable_frontend_and_bprop_pipeline()

@@ -1,0 +1,46 @@
+"""Replays that err as a correct kernel may, from which the judge learns how much to allow."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+
+from opscope.hooks.adapters.mindspore.tensors import ADAPTER as TENSORS
+from opscope.hooks.op_call import OpCall, Results
+
+# MindSpore's float32 exp and tanh are polynomials, off by up to 3e-6 and 1e-4. The judge allows about ten
+# times the noise that it sees.
+_LEAST = {
+    **dict.fromkeys(("exp", "elu", "selu", "softmax", "log_softmax", "logsumexp", "cross_entropy"), 4e-7),
+    "tanh": 1.2e-5,
+}
+
+
+def run_with_noise(run: Callable[[OpCall], Results], call: OpCall, size: float) -> Results:
+    """Scales the op's results, or what it saves for its backward, by 1 ± `size`."""
+    size = max(size, _LEAST.get(call.op, 0))
+    # Seeded by the judge's jitter, so that the same call always gets the same verdict.
+    generator = np.random.default_rng([zlib.crc32(array.tobytes()) for array in call.inputs])
+
+    def noisy(array: Any, axes: int | None = None) -> Any:
+        """With one factor for each index of the first `axes`."""
+        if array is None or array.dtype.kind not in "fc":
+            return array
+        factors = generator.choice((1 - size, 1 + size), array.shape[:axes])
+        return np.asarray((array.T * factors.T).T, array.dtype)
+
+    def unpack(saved: Any) -> Any:
+        return TENSORS.from_numpy(noisy(TENSORS.to_numpy(saved)))
+
+    if call.grad_outputs is None:
+        results = run(call)
+        return replace(results, outputs=[noisy(output) for output in results.outputs])
+    # A weight's gradient is summed term by term, so it keeps the rounding of each sample's partial sum.
+    by_sample = [noisy(gradient, axes=1) for gradient in call.grad_outputs]
+    with ms.saved_tensors_hooks(ms.ops.stop_gradient, unpack):
+        return run(replace(call, grad_outputs=by_sample))
