@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opscope.hooks.adapters.interceptor import Interceptor, Op
@@ -59,6 +59,13 @@ class Backward:
         """Whether the call was of a single function, and its tensors were in the order of its parameters."""
         *_, kind, _, kwargs, _ = self._call
         return not self.hides_inside and kind != "module" and Slot not in map(type, leaves(kwargs))
+
+    def report(self, gradient: Any, positions: Sequence[int | None], sent: Sequence[Any]) -> None:
+        """A whole pass of a call with one output. `sent` holds the gradients of the inputs at `positions`."""
+        self.start()
+        self.take_output(0, gradient)
+        pairs = zip(positions, sent, strict=True)
+        self.finish({at: share for at, share in pairs if at is not None and share is not None}, None, None)
 
     def start(self) -> None:
         recorder = self.recorder

@@ -8,7 +8,7 @@ engine adds any other consumer's. A node has `next_functions`, `register_hook` a
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
@@ -119,6 +119,32 @@ def watch(
     return True
 
 
+def watch_lone(graph: Graph, node: Any, positions: Sequence[int | None], backward: Backward) -> None:
+    """As `watch`, at half the cost, for most calls: one node, one output, and no input given twice.
+
+    `positions` says which input each of the node's edges leads to.
+    """
+    node.register_hook(partial(_report_lone, graph, positions, backward))
+
+
+def _report_lone(
+    graph: Graph, positions: Sequence[int | None], backward: Backward, sent: Sequence[Any], got: Sequence[Any]
+) -> None:
+    recorder = backward.recorder
+    if recorder.takes_gradients and got[0] is not None:
+        if recorder.unfinished:
+            _end_later_calls(recorder.unfinished, graph, graph.current_pass())
+        with graph.quiet():
+            recorder.at_work(backward.report, got[0], positions, sent)
+
+
+def _end_later_calls(unfinished: Iterable[_Watcher], graph: Graph, current: Hashable) -> None:
+    """The nodes behind an unused output never run, so a call may end without its last hook."""
+    for other in [*unfinished]:
+        if other._pass == current and other._graph.in_order and other._graph.first >= graph.end:
+            other.end_early()
+
+
 def _tell_repeats_apart(exits: Taps, backward: Backward) -> None:
     """A lone node has an edge for each of its function's inputs, in their order."""
     merged = dict(backward.repeats)
@@ -196,13 +222,8 @@ class _Watcher:
             current = graph.current_pass()
             if self._left and self._pass == current:
                 return
-            # The nodes behind an unused output never run, so a call may end without its last hook.
-            for other in [*unfinished]:
-                is_later = (
-                    other._pass == current and other._graph.in_order and other._graph.first >= graph.end
-                )
-                if is_later or other is self:
-                    other.end_early()
+            self.end_early()
+            _end_later_calls(unfinished, graph, current)
             self._pass = current
         if takes_several_hooks:
             unfinished[self] = None

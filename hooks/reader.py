@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
 
 from opscope.hooks.adapters.interceptor import Interceptor
 from opscope.hooks.arrays import raw_bytes
@@ -34,15 +35,14 @@ class Reader:
 
     def read(self, interceptor: Interceptor, tensor: Any) -> Entry:
         """An entry for `tensor` as it is now."""
-        entry = interceptor.describe(tensor)
-        if entry.device != "cpu" and self._read_on_device(interceptor, tensor, entry):
-            return entry
-        if self._values or self._summaries:
-            data = interceptor.host_bytes(tensor, entry)
-            if data is None:
-                self._read_scattered(interceptor, tensor, entry)
-            else:
-                self._read_in_order(entry, data, self._values)
+        entry, data = interceptor.glance(tensor)
+        if data is not None:
+            if self._values:
+                self._keep(entry, data)
+            if self._summaries:
+                self._summarize(entry, data)
+        elif entry.device == "cpu" or not self._read_on_device(interceptor, tensor, entry):
+            self._read_array(interceptor, tensor, entry)
         return entry
 
     def fingerprint(self, interceptor: Interceptor, tensor: Any) -> Hashable:
@@ -58,40 +58,43 @@ class Reader:
         self._batches.finish()
         self._known.clear()
 
-    def _read_in_order(self, entry: Entry, data: memoryview, keep: bool) -> None:
-        content = content_id(entry.dtype, data)
-        if keep:
-            entry._stored = self._sink.keep(content, np.frombuffer(data, numpy_dtype(entry.dtype)))
-        if self._summaries:
-            summary = self._known.get(content)
-            entry._summary = summary or self._remember(content, self._batches.summarize(data, entry.dtype))
+    def _keep(self, entry: Entry, data: memoryview) -> None:
+        elements = np.frombuffer(data, numpy_dtype(entry.dtype))
+        entry._stored = self._sink.keep(content_id(entry.dtype, data), elements)
 
-    def _read_scattered(self, interceptor: Interceptor, tensor: Any, entry: Entry) -> None:
+    def _summarize(self, entry: Entry, data: memoryview) -> None:
+        """`data` is in row-major order."""
+        key = entry._stored.id if entry._stored else (xxh3_128_digest(data), entry.dtype)
+        entry._summary = self._known.get(key) or self._remember(
+            key, self._batches.summarize(data, entry.dtype)
+        )
+
+    def _read_array(self, interceptor: Interceptor, tensor: Any, entry: Entry) -> None:
+        if not (self._values or self._summaries):
+            return
         array = interceptor.host_array(tensor)
         if array is None:
             if entry.device != "meta":
                 self._note(f"{interceptor.kind_of(tensor)} tensors have no summaries or values")
             return
-        if array.flags.c_contiguous:
-            self._read_in_order(entry, _bytes_of(array), self._values)
+        in_order = array.flags.c_contiguous
+        if self._summaries and not in_order:
+            self._summarize_out_of_order(entry, array)
+        if self._values:
+            self._keep(entry, _bytes_of(array.transpose(memory_order(entry.strides))))
+        if self._summaries and in_order:
+            self._summarize(entry, raw_bytes(array))
+
+    def _summarize_out_of_order(self, entry: Entry, array: NDArray[Any]) -> None:
+        if array.size <= BLOCK:
+            self._summarize(entry, _bytes_of(array))
             return
-        is_small, content = array.size <= BLOCK, None
-        if self._values or not is_small:
-            elements = array.transpose(memory_order(entry.strides))
-            if self._values or elements.flags.c_contiguous:  # Else the copy would cost as much as a summary.
-                data = _bytes_of(elements)
-                content = content_id(entry.dtype, data)
-                if self._values:
-                    entry._stored = self._sink.keep(content, np.frombuffer(data, array.dtype))
-        if not self._summaries:
-            return
-        if is_small:
-            self._read_in_order(entry, _bytes_of(array), keep=False)
-        elif content is None:
-            entry._summary = known(summarize(array))
-        else:
-            key = (content, entry.shape, entry.strides)
+        elements = array.transpose(memory_order(entry.strides))
+        if elements.flags.c_contiguous:
+            key = (xxh3_128_digest(raw_bytes(elements)), entry.dtype, entry.shape, entry.strides)
             entry._summary = self._known.get(key) or self._remember(key, known(summarize(array)))
+        else:  # A copy to hash would cost as much as the summary.
+            entry._summary = known(summarize(array))
 
     def _remember(self, key: Hashable, summary: Callable[[], Summary]) -> Callable[[], Summary]:
         if len(self._known) >= _REMEMBERED:

@@ -8,6 +8,7 @@ A recorder belongs to the thread that entered it. A capture inside another hides
 
 from __future__ import annotations
 
+import gc
 import importlib.metadata
 import itertools
 import os
@@ -33,6 +34,7 @@ from opscope.hooks.sink import Sink
 from opscope.hooks.source_line import SourceLines
 from opscope.hooks.templates import Templates
 
+_ALLOCATIONS_PER_COLLECTION = 15_000
 _running: dict[int, Recorder] = {}
 
 
@@ -107,6 +109,7 @@ class Recorder:
             )
         _running[self._thread] = self
         try:
+            self._attachments.enter_context(_fewer_collections())
             self._attachments.enter_context(threads.watch(self._work_handed_on))
             for framework in FRAMEWORKS:
                 if provides(framework, Interceptor):
@@ -281,6 +284,21 @@ class Recorder:
         missed = [step for step in self.filters.steps or () if step > self.step_number]
         if missed:
             self.note(f"the run ended in step {self.step_number}, before step {min(missed)}")
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Python counts allocations to time its garbage collections, and ours would set off twenty times as many."""
+    usual = gc.get_threshold()
+    raised = (_ALLOCATIONS_PER_COLLECTION, *usual[1:])
+    is_ours = 0 < usual[0] < raised[0]
+    if is_ours:
+        gc.set_threshold(*raised)
+    try:
+        yield
+    finally:
+        if is_ours and gc.get_threshold() == raised:
+            gc.set_threshold(*usual)
 
 
 def _module_op(kind: type, framework: str) -> Op:

@@ -84,11 +84,9 @@ class Batches:
             if not 0 < elements.size <= BLOCK or elements.dtype.kind == "c" or elements.dtype.names:
                 return known(summarize(elements))
             batch = self._open[length, dtype] = _Batch(elements.size, elements.dtype)
-        later = _Later(batch, batch.count)
-        batch.waiting.append(data.tobytes())
-        batch.count += 1
+        later = batch.add(data)
         self._bytes += length + COLUMNS * 4
-        if batch.count * length > _BATCH_BYTES:
+        if len(batch.waiting) > _BATCH_BYTES:
             self._open.pop((length, dtype)).compute()
         elif self._bytes > _MOST_WAITING_BYTES:
             self.finish()
@@ -104,53 +102,57 @@ def known(summary: Summary) -> Callable[[], Summary]:
     return lambda: summary
 
 
-class _Later:
-    __slots__ = ("_batch", "_index")
-
-    def __init__(self, batch: _Batch, index: int) -> None:
-        self._batch, self._index = batch, index
-
-    def __call__(self) -> Summary:
-        if self._index >= len(self._batch.summaries):
-            self._batch.compute()
-        return self._batch.summaries[self._index]
-
-
 class _Batch:
     """Arrays of one size and dtype. One thread may add while another computes."""
 
     def __init__(self, size: int, dtype: np.dtype[Any]) -> None:
-        self.count = 0
-        self.waiting: list[bytes] = []
-        self.summaries: list[Summary] = []
+        self.waiting = bytearray()
         self._size, self._dtype = size, dtype
+        self._padding = bytes(-size % COLUMNS * dtype.itemsize)
+        self._unanswered: list[_Later] = []
         self._lock = threading.Lock()
+
+    def add(self, data: memoryview) -> _Later:
+        later = _Later()
+        later.batch = self
+        with self._lock:
+            self.waiting += data
+            self.waiting += self._padding
+            self._unanswered.append(later)
+        return later
 
     def compute(self) -> None:
         with self._lock, np.errstate(all="ignore"):
-            waiting, size = self.waiting[:], self._size
-            if not waiting:
+            if not self._unanswered:
                 return
-            padding = bytes(-size % COLUMNS * self._dtype.itemsize)
-            rows = _widened(np.frombuffer(padding.join([*waiting, b""]), self._dtype))
-            rows = rows.reshape(len(waiting), -1)
-            elements = rows[:, :size]
+            rows = _widened(np.frombuffer(self.waiting, self._dtype)).reshape(len(self._unanswered), -1)
+            elements = rows[:, : self._size]
             squares, sums, columns = _products(rows)
             # One product per array, so that its summary does not depend on its company.
             sketches = (columns[:, None] @ weights().column)[:, 0] * weights().block[0]
-            figures = (
-                *(np.minimum.reduce(elements, 1), np.maximum.reduce(elements, 1)),
-                *(np.add.reduce(sums, 1, np.float64) / size, np.sqrt(squares, dtype=np.float64), sketches),
-            )
-            self.summaries += [
-                Summary(low, high, mean, norm, 0, 0, tuple(sketch))
-                if _is_plain(low, high, norm)
-                else _summarize_with_care(elements[index])
-                for index, (low, high, mean, norm, sketch) in enumerate(
-                    zip(*(each.tolist() for each in figures), strict=True)
-                )
-            ]
-            del self.waiting[: len(waiting)]
+            lows, highs = np.minimum.reduce(elements, 1), np.maximum.reduce(elements, 1)
+            means, norms = np.add.reduce(sums, 1, np.float64) / self._size, np.sqrt(squares, dtype=np.float64)
+            figures = zip(*(each.tolist() for each in (lows, highs, means, norms, sketches)), strict=True)
+            for index, (low, high, mean, norm, sketch) in enumerate(figures):
+                later = self._unanswered[index]
+                if _is_plain(low, high, norm):
+                    later.summary = Summary(low, high, mean, norm, 0, 0, tuple(sketch))
+                else:
+                    later.summary = _summarize_with_care(elements[index])
+                later.batch = None
+            self.waiting, self._unanswered = bytearray(), []
+
+
+class _Later:
+    __slots__ = ("batch", "summary")
+
+    batch: _Batch | None
+    summary: Summary
+
+    def __call__(self) -> Summary:
+        if batch := self.batch:
+            batch.compute()
+        return self.summary
 
 
 def _is_plain(low: float, high: float, norm: float) -> bool:

@@ -60,9 +60,9 @@ class Interceptor(Part, ABC):
     def host_array(self, tensor: Any) -> NDArray[Any] | None:
         """The tensor's elements, aliased if that is cheaper. None if it has none that can be read."""
 
-    def host_bytes(self, tensor: Any, entry: Entry) -> memoryview | None:
-        """The tensor's own memory, if its elements lie there in row-major order. Only a speed-up."""
-        return None
+    def glance(self, tensor: Any) -> tuple[Entry, memoryview | None]:
+        """Its entry, and its own memory if the elements lie there in row-major order. Only a speed-up."""
+        return self.describe(tensor), None
 
     def kind_of(self, tensor: Any) -> str:
         """What sort of tensor this is, such as `sparse`, for the note that `host_array` can't read it."""

@@ -17,6 +17,8 @@ from opscope.hooks import boundary
 from opscope.hooks.backward import BYPASSED, Backward
 from opscope.hooks.boundary import Tap
 
+_ELSEWHERE = -1
+_MOST_SEARCHED = 8  # With more inputs than this, a table finds their edges sooner.
 _HIDDEN = "opscope.hidden"
 _UNRETURNED = "it changed an input in place without returning it"
 _SHARED_BASE = "it changed a view of another of its inputs in place"
@@ -64,7 +66,58 @@ class Inputs:
         return tap
 
 
-def watch_backward(inputs: Inputs, outputs: list[Any], backward: Backward) -> bool:
+Before = Inputs | tuple[list[Any], int]
+"""Inputs that the call leaves alone can wait until it has run: only its first sequence number can't."""
+
+
+def before_call(tensors: list[Any], may_write: bool) -> Before | None:
+    if not torch.is_grad_enabled():
+        return None
+    if not may_write:
+        return tensors, _next_sequence_number()
+    try:
+        return Inputs(tensors, may_write)
+    except RuntimeError:  # A view that autograd can no longer follow. The op itself will say so.
+        return None
+
+
+def watch_backward(before: Before, outputs: list[Any], backward: Backward) -> bool:
+    if isinstance(before, Inputs):
+        return _watch_any(before, outputs, backward)
+    tensors, first = before
+    made = _next_sequence_number() - first
+    if not made:
+        return False
+    if (
+        made == 1 == len(outputs)
+        and len(tensors) <= _MOST_SEARCHED
+        and not (backward.reads_early or backward.repeats)
+    ):
+        node = outputs[0].grad_fn
+        if node is not None and not outputs[0].output_nr and node._sequence_nr() == first:
+            positions = [_position(tensors, *edge) for edge in node.next_functions]
+            if _ELSEWHERE not in positions:
+                graph = _Graph(first, hides_inside=False)
+                graph.end = first + 1
+                boundary.watch_lone(graph, node, positions, backward)
+                return True
+    inputs = Inputs(tensors, may_write=False)
+    inputs.first = first
+    return _watch_any(inputs, outputs, backward)
+
+
+def _position(tensors: list[Any], node: Any, slot: int) -> int | None:
+    """The input that an edge leads to."""
+    if node is None:
+        return None
+    leaf = node.variable if type(node) is _Leaf else None
+    for position, tensor in enumerate(tensors):
+        if tensor is leaf or (getattr(tensor, "grad_fn", None) is node and tensor.output_nr == slot):
+            return position
+    return _ELSEWHERE
+
+
+def _watch_any(inputs: Inputs, outputs: list[Any], backward: Backward) -> bool:
     tensors = [
         (position, tensor)
         for position, tensor in enumerate(outputs)

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
@@ -21,7 +21,6 @@ from opscope.hooks.adapters.interceptor import Interceptor
 from opscope.hooks.adapters.torch import accelerator, collectives, compiled, graph, mode
 from opscope.hooks.adapters.torch.precision import settings_in_force
 from opscope.hooks.arguments import Constant
-from opscope.hooks.backward import Backward
 from opscope.hooks.dtypes import numpy_dtype
 from opscope.hooks.record import Entry, Stored, Summary
 from opscope.hooks.recorder import Recorder
@@ -35,7 +34,7 @@ _CONSTANTS = {
 }
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _STOCK_TYPES = (torch.Tensor, torch.nn.Parameter)
-_REAL = frozenset({"float32", "bfloat16", "float16", "float64", "int64", "int32", "bool"})
+_WIDEST_REAL = 8
 # All of memory, to slice tensors from. `.numpy()` is slower, is seen by dispatch modes, and forbids resizing
 # the tensor's storage ever after. A slice is valid only while its tensor lives.
 _LOWEST = 4096
@@ -57,12 +56,17 @@ class TorchInterceptor(Interceptor):
         device = "cpu" if tensor.is_cpu else str(tensor.device)
         return Entry(shape, strides, _name(tensor.dtype), device, tensor.requires_grad)
 
-    def host_bytes(self, tensor: Any, entry: Entry) -> memoryview | None:
-        if not (entry.dtype in _REAL and entry.device == "cpu" and (start := _start(tensor))):
-            return None
-        return (
-            _MEMORY[start : start + tensor.nbytes] if tensor.is_contiguous() and not tensor.is_neg() else None
-        )
+    def glance(self, tensor: Any) -> tuple[Entry, memoryview | None]:
+        if type(tensor) in _STOCK_TYPES and tensor.is_cpu and not tensor.is_neg():
+            try:
+                shape, strides, dtype, length = _layout(tensor.shape, tensor.stride(), tensor.dtype)
+                start = tensor.data_ptr() - _LOWEST
+            except (RuntimeError, NotImplementedError):
+                return self.describe(tensor), None
+            entry = Entry(shape, strides, dtype, "cpu", tensor.requires_grad)
+            is_there = length and start > tensor.storage_offset() * _WIDEST_REAL
+            return entry, _MEMORY[start : start + length] if is_there else None
+        return self.describe(tensor), None
 
     def host_array(self, tensor: Any) -> NDArray[Any] | None:
         dtype, start = _numpy_dtype(tensor.dtype), _start(tensor) if tensor.is_cpu else None
@@ -115,24 +119,15 @@ class TorchInterceptor(Interceptor):
         kind = _CONSTANTS.get(type(value))
         return None if kind is None else Constant(kind, _name(value))
 
-    def precision(self, inputs: list[Any]) -> Mapping[str, Any]:
-        return settings_in_force(inputs)
+    precision = staticmethod(settings_in_force)
 
     def submodules(self, module: Any) -> Iterable[tuple[str, Any]]:
         if not issubclass(type(module), torch.nn.Module) or "_modules" not in vars(module):
             return ()
         return _descendants(module, "", {id(module)})
 
-    def before_call(self, inputs: list[Any], may_write: bool) -> Any:
-        if not torch.is_grad_enabled():
-            return None
-        try:
-            return graph.Inputs(inputs, may_write)
-        except RuntimeError:  # A view that autograd can no longer follow. The op itself will say so.
-            return None
-
-    def watch_backward(self, before: Any, outputs: list[Any], backward: Backward) -> bool:
-        return graph.watch_backward(before, outputs, backward)
+    before_call = staticmethod(graph.before_call)  # type: ignore[assignment]
+    watch_backward = staticmethod(graph.watch_backward)  # type: ignore[assignment]
 
     def in_backward(self) -> bool:
         return bool(torch._C._current_graph_task_id() >= 0)
@@ -168,6 +163,18 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
         return numpy_dtype(_name(dtype))
     except ValueError:
         return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(
+    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype
+) -> tuple[tuple[int, ...], tuple[int, ...], str, int]:
+    """What entries share, and the number of bytes if they are real numbers in row-major order, else 0."""
+    known, count = _numpy_dtype(dtype), 1
+    in_order = known is not None and not dtype.is_complex
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        in_order, count = in_order and (length == 1 or stride == count), count * length
+    return tuple(shape), strides, _name(dtype), count * dtype.itemsize if in_order else 0
 
 
 def _start(tensor: Any) -> int | None:

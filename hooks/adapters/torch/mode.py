@@ -202,7 +202,7 @@ def _noting_scripts(call: Any) -> Callable[..., Any]:
 
 
 _NOTEWORTHY = (*_HAS_FAST_PATH, torch.jit.ScriptModule)
-_MODULE_CALL = Patch(torch.nn.Module, "__call__", _watching_modules)
+_MODULE_CALL = Patch(torch.nn.Module, "_call_impl", _watching_modules)
 # `Function.apply` calls this one, so it also serves an `apply` that was bound to a name before the capture.
 _FUNCTION_APPLY = Patch(torch.autograd.function._SingleLevelFunction, "apply", _watching_functions)
 _SCRIPT_CALL = Patch(torch._C.ScriptFunction, "__call__", _noting_scripts)

@@ -95,10 +95,10 @@ def test_an_optimizer_that_wraps_another_is_one_step():
 
 
 def test_nothing_is_intercepted_while_paused_or_filtered_out():
-    plain = nn.Module.__call__
+    plain = nn.Module._call_impl
 
     def is_intercepted():
-        return nn.Module.__call__ is not plain or torch.overrides.has_torch_function((torch.ones(1),))
+        return nn.Module._call_impl is not plain or torch.overrides.has_torch_function((torch.ones(1),))
 
     with capture(steps=1) as trace:
         seen = [is_intercepted()]
