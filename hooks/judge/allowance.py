@@ -101,7 +101,7 @@ def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allow
         absolute=absolute,
         tail=(2 if traits.cancels else 0.5) * eps * typical,
         neighbours=growth * accumulator if summed else 0.0,
-        spreads=(_SPREADS if summed else _SPREADS_POINTWISE) + growth * accumulator / eps / 2,
+        spreads=(_SPREADS if summed else _SPREADS_POINTWISE) + 2 * growth * accumulator / eps,
         slack=_NARROW_SUMS
         if traits.sums_narrowly and call.backward and pair.position and eps > accumulator
         else 1,

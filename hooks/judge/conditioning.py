@@ -17,6 +17,7 @@ Replay = Callable[[OpCall, float], Results]
 """Replays a float64 call, with the given noise on its intermediate values."""
 
 _BLOCK = 8**5
+_RUNS = (1, 1, _BLOCK, 8**3, 8**4, 8**2, 8, 1)
 _ROUNDS = (1, 2, 4, 8, 16, 28)
 """How many replays there are before each look at the errors."""
 
@@ -59,7 +60,7 @@ def jittered_replays(
         generator = np.random.default_rng(seed)
         # A sum term by term rounds its partial sums, which are large where neighbours share a sign. Moving
         # neighbours together shows that. A 16-bit op has a wider accumulator, so it gets no such excuse.
-        run = 8 ** (number // 2 % 6) if eps <= FLOAT32_EPS else 1
+        run = _RUNS[number % len(_RUNS)] if eps <= FLOAT32_EPS else 1
         jittered = call.mapped(partial(_jittered, size=size, run=run, generator=generator))
         if traits.ties or traits.moves:  # Jitter would change what they pick.
             jittered, size = replace(jittered, inputs=[widened(array) for array in call.inputs]), 0

@@ -59,7 +59,7 @@ class Traits:
     selects: bool = False
     """One that does not come out was left behind on purpose."""
     clips: bool = False
-    """It can put the dtype's largest value in an Inf's place, which hides an overflow and does not undo it."""
+    """It can put the dtype's largest value in an Inf's place, which only hides an overflow."""
     saturates: bool = False
     """It gives the same for an infinite input as for a very large one."""
     explodes: bool = False
