@@ -19,7 +19,7 @@ from typing import Any
 from opscope.broker import protocol
 from opscope.broker.address import Address, ipc_endpoint
 from opscope.broker.connection import Connection, Lost, connect_client
-from opscope.broker.keys import Keyring
+from opscope.broker.keys import ROLES, Keyring
 from opscope.broker.limits import Limits
 from opscope.broker.logs import log_to
 from opscope.client.errors import BrokerLost, Refused
@@ -29,6 +29,7 @@ from opscope.worker.spawning import python_command
 _POLL_SECONDS = 0.005
 _OWNER_POLL_SECONDS = 0.5
 _STOP_SECONDS = 10.0
+_STOP_SIGNAL = signal.SIGUSR1  # Unlike SIGINT, it ends a process that is still starting without a traceback.
 
 
 class LocalCluster:
@@ -156,7 +157,8 @@ def _close(parts: contextlib.ExitStack, owner: int) -> None:
 
 
 def stop_process(process: subprocess.Popen[bytes]) -> None:
-    process.send_signal(signal.SIGINT)
+    """Asks, then kills, a broker or a supervisor that this module runs."""
+    process.send_signal(_STOP_SIGNAL)
     try:
         process.wait(_STOP_SECONDS)
     except subprocess.TimeoutExpired:
@@ -171,11 +173,10 @@ def _serve_broker() -> None:
     folder = Path(settings["folder"])
     keyring = Keyring(folder / "keys") if settings["endpoint"].startswith("tcp://") else None
     broker = Broker([settings["endpoint"]], keyring, grace=0)
-    for role in ("worker", "client") if keyring else ():
-        assert keyring
-        Address(broker.endpoints[0], keyring.server_key, *keyring.add(role, role)).save(
-            folder / f"{role}.json"
-        )
+    if keyring:
+        for role in ROLES:
+            address = Address(broker.endpoints[0], keyring.server_key, *keyring.add(role, role))
+            address.save(folder / f"{role}.json")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: broker.stop())
     _stop_with_owner(settings["owner"], broker.stop)
@@ -184,6 +185,7 @@ def _serve_broker() -> None:
 
 
 def serve_supervisor() -> None:
+    """The main function of a supervisor's process that ends with its owner."""
     from opscope.worker.supervisor import Supervisor
 
     settings = _settings()
@@ -194,15 +196,17 @@ def serve_supervisor() -> None:
 
 
 def _settings() -> Any:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until there is something to stop, end without a traceback.
     log_to(sys.stderr, "error")  # Whatever else goes wrong reaches the owner as a request's error.
     return json.loads(sys.argv[1])
 
 
 def _stop_with_owner(owner: int, stop: Callable[[], None]) -> None:
+    """Calls `stop` when the owner asks for it, or dies."""
+
     def watch() -> None:
         while os.getppid() == owner:
             time.sleep(_OWNER_POLL_SECONDS)
         stop()
 
+    signal.signal(_STOP_SIGNAL, lambda *_: stop())
     threading.Thread(target=watch, daemon=True).start()

@@ -30,7 +30,7 @@ def main() -> None:
     # This process has no thread, socket or framework yet, so the fork is as clean as a new interpreter.
     if worker := os.fork():
         exit_code, asked = _watch(worker)
-        Logbook(orders.logbook).note_end(exit_code)
+        Logbook(orders.logbook).note_end(exit_code, asked)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
             kill_children()

@@ -11,7 +11,7 @@ import tempfile
 _PROGRESS = struct.Struct(
     "<q??"
 )  # The last ticket that was started; whether it has joined; whether it is busy.
-_END = struct.Struct("<?i")
+_END = struct.Struct("<??i")
 _END_AT, _TEXT_AT = 16, 32
 _MOST_TEXT = 1 << 16
 
@@ -32,13 +32,17 @@ class Logbook:
     def progress(self) -> tuple[int, bool, bool]:
         return _PROGRESS.unpack_from(self._head)
 
-    def note_end(self, exit_code: int) -> None:
-        _END.pack_into(self._head, _END_AT, True, exit_code)
+    def note_end(self, exit_code: int, asked: bool) -> None:
+        _END.pack_into(self._head, _END_AT, True, asked, exit_code)
 
     def exit_code(self) -> int | None:
         """Negative for a signal, as in `subprocess`."""
-        ended, exit_code = _END.unpack_from(self._head, _END_AT)
+        ended, _, exit_code = _END.unpack_from(self._head, _END_AT)
         return exit_code if ended else None
+
+    def was_stopped(self) -> bool:
+        """Whether the worker was still alive when its supervisor asked for its end."""
+        return bool(_END.unpack_from(self._head, _END_AT)[1])
 
     def write(self, text: str) -> None:
         os.write(self.descriptor, text.encode(errors="backslashreplace"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -46,15 +45,32 @@ class Spawn(ABC):
 
     def bury(self, exit_code: int) -> End:
         """Frees what the dead worker had, and says how it ended."""
-        told = [re.sub(r"(?m)^Extension modules: .*", "", self.logbook.text()), last_words(self._scratch)]
+        told, stopped = (
+            [_users_stack(self.logbook.text()), last_words(self._scratch)],
+            self.logbook.was_stopped(),
+        )
         self.logbook.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
         traceback = "\n\n".join(filter(None, (text.strip() for text in told)))
         if exit_code >= 0:
             return End(f"exited with status {exit_code}", traceback, exit_code=exit_code)
         name = _SIGNAL_NAMES.get(-exit_code, f"signal {-exit_code}")
+        if stopped and name == "SIGKILL":
+            return End("was stopped, having lost its connection,", traceback, signal=name)
         hint = " (which the kernel sends when memory runs out)" if name == "SIGKILL" else ""
         return End(f"was killed by {name}{hint}", traceback, signal=name)
+
+
+def _users_stack(dump: str) -> str:
+    """faulthandler's text without idle threads and the request loop's frames. Other text stays as it is."""
+    if not dump.startswith("Fatal Python error"):
+        return dump
+    title, *blocks = dump.strip().split("\n\n")
+    # A crash on a thread that Python does not know has no current thread.
+    threads = [b for b in blocks if b.startswith("Current thread")] or [b for b in blocks if "File" in b]
+    ours = (f'  File "{Path(__file__).parent}{os.sep}', '  File "<string>", line 1 in <module>')
+    lines = "\n\n".join([title, *threads]).splitlines()
+    return "\n".join(line for line in lines if not line.startswith(ours))
 
 
 class ProcessSpawn(Spawn):

@@ -195,8 +195,8 @@ class Supervisor:
         seat.failed_starts = seat.failed_starts + 1 if failed_start else 0
         backoff = min(_FIRST_BACKOFF * 2 ** min(seat.failed_starts - 1, 10), _LONGEST_BACKOFF)
         seat.start_at = time.monotonic() + backoff if failed_start else 0.0
-        level = logging.DEBUG if seat.stopped else logging.WARNING
-        log.log(level, "the worker of %s %s%s", seat.device.name, end.cause, " at start" * failed_start)
+        if failed_start or not seat.stopped:
+            log.warning("the worker of %s %s%s", seat.device.name, end.cause, " at start" * failed_start)
         seat.spawn, seat.stopped, seat.last_end = None, False, end
         self._report(seat)
         if not failed_start and not self._leaving:

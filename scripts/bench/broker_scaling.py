@@ -20,7 +20,7 @@ from opscope.broker.address import ipc_endpoint
 from opscope.broker.connection import Connection, ask_status
 from opscope.broker.server import Broker
 
-REQUESTS = 20_000
+REQUESTS = 10_000
 ROUNDS = 3
 SHAPES = [(2, 100), (256, 100), (2, 100_000), (256, 100_000)]
 

@@ -61,8 +61,15 @@ def test_a_crash_names_its_cause_keeps_the_events_and_costs_no_other_request(
         crashing.result()
     assert (caught.value.signal, caught.value.exit_code) == (signal_name, exit_code)
     assert ("in segfault" in caught.value.traceback) == (job == "segfault")
+    assert "loop.py" not in caught.value.traceback
     assert [event.size for event in events] == [5, 1 << 20, 7]
     assert following.result() != crashing.info.pid
+
+
+def test_a_worker_that_loses_its_connection_but_lives_on_is_replaced(client):
+    with pytest.raises(WorkerCrashed, match="lost its connection"):
+        client.run("os.execvp", "sleep", ["sleep", "300"])
+    assert client.run(abs, -1) == 1
 
 
 def test_sys_exit_and_a_forked_child_that_returns_are_no_crash(client):
