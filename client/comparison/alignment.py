@@ -8,7 +8,7 @@ calls that look most alike pair off. A backward record follows its forward recor
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,12 +49,30 @@ def stand_ins(a: Side, b: Side, partners: dict[int, Record]) -> dict[int, Record
     taken = {record.id for record in partners.values()}
     groups = _grouped(b, [record for record in b.module_ends() if record.id not in taken], _module_and_shapes)
     own_groups = _grouped(a, [r for r in a.module_ends() if r.id not in partners], _module_and_shapes)
-    return {
-        own.id: other
-        for name, records in own_groups.items()
-        if len(records) == len(groups.get(name, ()))
-        for own, other in zip(records, groups[name], strict=True)
-    }
+    found = {}
+    for name, records in own_groups.items():
+        for own, other in (
+            zip(records, groups[name], strict=True) if len(records) == len(groups[name]) else ()
+        ):
+            found[own.id] = other
+            if own.framework != other.framework:
+                # The first op of each side's run gives the gradient of the module's input.
+                firsts = _run_start(a, own, partners), _run_start(b, other, taken)
+                for back, other_back in zip(
+                    a.backwards[firsts[0].id], b.backwards[firsts[1].id], strict=False
+                ):
+                    if any(back.grad_inputs[:1]) and _shapes(back)[:1] == _shapes(other_back)[:1]:
+                        found[back.id] = other_back
+    return found
+
+
+def _run_start(side: Side, record: Record, matched: Container[int]) -> Record:
+    """The first of the unmatched ops in `record`'s module that lead up to it through their first inputs."""
+    while makers := side.producers(record.inputs[0]) if record.inputs else ():
+        if makers[0].id in matched or makers[0].module != record.module or makers[0].id >= record.id:
+            break
+        record = makers[0]
+    return record
 
 
 def loose_ends(a: Side, b: Side, partners: Mapping[int, Record]) -> tuple[Record, Record] | None:
@@ -85,8 +103,8 @@ def _call(side: Side, record: Record) -> Hashable:
     return record.step, record.recomputed, side.module(record), side.op(record)
 
 
-def _shapes(record: Record) -> Hashable:
-    return tuple(entry and entry.shape for entry in results_of(record))
+def _shapes(record: Record) -> tuple[tuple[int, ...] | None, ...]:
+    return tuple(entry.shape if entry else None for entry in results_of(record))
 
 
 def _call_and_shapes(side: Side, record: Record) -> Hashable:

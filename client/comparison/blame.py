@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from opscope.client.comparison.distance import Distance
 from opscope.client.comparison.divergence import Pair
-from opscope.client.comparison.growth import is_a
+from opscope.client.comparison.growth import is_a, read_by
 from opscope.client.comparison.side import Side, results_of
 from opscope.client.report.wording import figure
 from opscope.hooks.finding import Finding, Role, Verdict, Worst, source_around
@@ -53,10 +53,14 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
         return _Cause(record, f"It raised in {label} only: {error}", own)
     role = "Output" if record.phase == FORWARD else "The gradient of input"
     effect = f"{role} {pair.result.position} {_difference(pair.result.distance)}"
+    strays = pair.handed.strays
     if a.op(record) != b.op(partner):
-        return _Cause(record, f"B makes this result with {partner.name} instead. {effect}.", own)
+        # Two different ops need not take the same tensors, but their weights should be the same.
+        strays = [stray for stray in strays if not stray.legacy.detour]
+        if not strays:
+            return _Cause(record, f"B makes this result with {partner.name} instead. {effect}.", own)
 
-    for (position, entry, other, apart), legacy in pair.handed.strays:
+    for (position, entry, other, apart), legacy in strays:
         taken = f"{'input' if record.phase == FORWARD else 'incoming gradient'} {position}"
         if legacy.detour:
             side, extra = legacy.detour
@@ -67,10 +71,10 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
         message = f"Its {taken}, {entry.dtype}{list(entry.shape)}, already {_difference(apart)}. "
         if a.has_gaps or b.has_gaps:
             return _Cause(record, f"{message}Capture without filters to see what made it.", "inputs")
-        if entry.producer or other.producer:
-            message += f"It comes from {entry.producer or 'no op'} in A and {other.producer or 'no op'} in B."
+        if entry.producer and other.producer and any(map(_is_computed, a.producers(entry))):
+            message += f"It comes from {entry.producer} in A and {other.producer} in B."
             return _Cause(record, message, own)
-        message += "No recorded op made it: check that both runs have the same weights and data."
+        message += "Check that both runs have the same weights and data."
         return _Cause(record, message, "inputs")
 
     handed = pair.handed.legacy.error
@@ -83,6 +87,10 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
     elif record.arguments != partner.arguments and (record.arguments or partner.arguments):
         message += f" Its other arguments are ({_arguments(record)}) in A and ({_arguments(partner)}) in B."
     return _Cause(record, message, own)
+
+
+def _is_computed(record: Record) -> bool:
+    return any(read_by(record)) and not is_a(record, "cast")
 
 
 def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
@@ -114,8 +122,8 @@ def _difference(apart: Distance) -> str:
     if apart.mismatch:
         return apart.mismatch
     text = f"differs by {'about ' * apart.estimated}{_share(apart.error)}"
-    if apart.shift > apart.error / 2 and apart.cosine is not None and 1 - apart.cosine < apart.error**2 / 8:
-        return f"{text}: in B it is {apart.scale:.7g} times as large"
+    if apart.shift > apart.error / 2 and apart.cosine is not None and 1 - apart.cosine < apart.error**2 / 50:
+        return f"{text} (in B it is {apart.scale:.7g} times as large)"
     if apart.shift < 1e-6 and apart.error > 0.01:
         return f"{text} but has the same norm, as if its elements were reordered"
     return text

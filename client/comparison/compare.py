@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from opscope.client.comparison.alignment import align, stand_ins
 from opscope.client.comparison.blame import findings
 from opscope.client.comparison.comparison import Comparison
-from opscope.client.comparison.divergence import judged_pairs
+from opscope.client.comparison.divergence import excuse_overwritten, judged_pairs
 from opscope.client.comparison.side import Side
 from opscope.client.report import wording
 from opscope.hooks.trace import Trace
@@ -34,13 +34,19 @@ def compare(
     _check_mapping(mapping or {}, first, second)
 
     partners = align(first, second)
-    matched = set(partners), {record.id for record in partners.values()}
-    partners |= stand_ins(first, second, partners)
+    replaced = stand_ins(first, second, partners)
+    # Within one framework, an op that another has replaced is worth listing even if their results agree.
+    alike = partners | {
+        own: other for own, other in replaced.items() if first.framework(own) != other.framework
+    }
+    matched = set(alike), {record.id for record in alike.values()}
+    partners |= replaced
     pairs = []
     for pair in judged_pairs(first, second, partners):
         pairs.append(pair)
         if on_progress:
             on_progress(len(pairs), len(partners))
+    excuse_overwritten(pairs)
     if all(pair.status == "unchecked" for pair in pairs):
         raise ValueError(
             f"no record of A ({_outline(first)}) can be compared with one of B ({_outline(second)}). "

@@ -7,7 +7,7 @@ own rounding explain.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -56,6 +56,14 @@ def judged_pairs(a: Side, b: Side, partners: Mapping[int, Record]) -> Iterator[P
     yield from (judged(record, partners[record.id]) for record in a.records if record.id in partners)
     if (ends := loose_ends(a, b, partners)) and (pair := judged(*ends)).status == "begins":
         yield pair
+
+
+def excuse_overwritten(pairs: Sequence[Pair]) -> None:
+    """Weights that are drawn at random, and loaded before anything uses them, are no divergence."""
+    drawn = [pair for pair in pairs if pair.status == "begins" and pair.a.changed and is_a(pair.a, "random")]
+    if {pair.a.name for pair in drawn}.isdisjoint(pair.remark for pair in pairs):
+        for pair in drawn:
+            pair.status, pair.result, pair.remark = "unchecked", None, "random, and never used"
 
 
 def _judge(pair: Pair, calls: tuple[Record, Record], results: list[Operand]) -> Legacy:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ _WORST_UNDERFLOW = 0.1
 
 _KINDS = {
     "random": "*dropout* rrelu",
+    "overwriting": "copy fill zero",
     "difference": "add sub rsub subtract lerp addcmul addcdiv diff cross",
     "sum": "*sum",
     "average": "*mean *avg_pool*",
@@ -54,6 +55,7 @@ def _kinds(op: str, is_builtin: bool) -> frozenset[str]:
     traits = traits_of(op)
     from_audit = {
         "random": traits.skip == RANDOM,
+        "overwriting": traits.skip == RANDOM,
         "unset": traits.skip == UNINITIALISED,
         "cast": traits.casts,
         "product": traits.engine,
@@ -66,6 +68,13 @@ def _kinds(op: str, is_builtin: bool) -> frozenset[str]:
 
 def is_a(record: Record, kind: str) -> bool:
     return kind in _kinds(common_name(record), record.kind == "builtin")
+
+
+def read_by(record: Record) -> Sequence[Entry | None]:
+    """The tensors that a record's results depend on, leaving aside a backward record's forward call."""
+    if record.phase != FORWARD:
+        return record.grad_outputs
+    return record.inputs[1:] if record.changed and is_a(record, "overwriting") else record.inputs
 
 
 def is_float(entry: Entry) -> bool:

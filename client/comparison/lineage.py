@@ -13,6 +13,7 @@ from opscope.client.comparison.growth import (
     SLACK_FOR_ESTIMATES,
     is_a,
     is_float,
+    read_by,
 )
 from opscope.client.comparison.operands import Operand, Operands
 from opscope.client.comparison.side import Side
@@ -73,14 +74,12 @@ class Lineage:
         while self._finished and self._finished[-1][0] > a.id:
             legacies.append(self._finished.pop()[1])
 
-        own, others = (r.inputs if r.phase == FORWARD else r.grad_outputs for r in (a, b))
+        own, others = read_by(a), read_by(b)
         operands = self._operands.nearest(own, others)
         legacies += [self._admit(operand, handed) for operand in operands]
         paired = {id(entry) for operand in operands for entry in (operand.a, operand.b)}
         for upstream, entries in ((self._a, own), (self._b, others)):
             legacies += [upstream.of(entry) for entry in entries if entry and id(entry) not in paired]
-        if is_a(a, "random"):  # It overwrites uninitialised memory, and is to blame for what it draws.
-            legacies = [legacy for legacy in legacies if not legacy.unset]
         handed.legacy = merged(legacies)._replace(detour=None)
         if a.phase == FORWARD:
             handed.call_error = handed.legacy.error
@@ -89,7 +88,8 @@ class Lineage:
 
     def leave(self, a: Record, b: Record, legacy: Legacy) -> None:
         self._a.legacies[a.id] = self._b.legacies[b.id] = legacy
-        if not legacy.unset:
+        # Weights that were only just drawn count once an op uses them.
+        if not legacy.unset and not (a.changed and is_a(a, "random")):
             self._finished.append((a.id, legacy))
             self._so_far = merged([self._so_far, legacy])
 

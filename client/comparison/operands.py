@@ -60,9 +60,11 @@ class Operands:
     def results(self, a: Record, b: Record) -> list[Operand]:
         own, others = results_of(a), results_of(b)
         if a.framework != b.framework:
-            # Frameworks differ in the order of an op's inputs, and in its extra outputs.
+            # Frameworks differ in the order of an op's inputs, and in its extra outputs. Each of B's
+            # gradients goes to the nearest of A's that claims it.
             if a.phase != FORWARD:
-                return self.nearest(own, others)
+                furthest_first = sorted(self.nearest(own, others), key=lambda each: -each.distance.error)
+                return list({id(operand.b): operand for operand in furthest_first}.values())
             own = own[:1]
         pairs = enumerate(zip(own, others, strict=False))
         return list(filter(None, (self._measured(n, x, y) for n, (x, y) in pairs if x and y)))

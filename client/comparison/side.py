@@ -52,6 +52,9 @@ class Side:
         dtypes |= {record.precision.get("autocast") or "float64" for record in self.records}
         return max((limits(dtype).epsilon for dtype in dtypes), default=0.0)
 
+    def framework(self, record_id: int) -> str:
+        return self.records[self._positions[record_id]].framework
+
     def find(self, record_id: int | None) -> Record | None:
         return self.records[self._positions[record_id]] if record_id in self._positions else None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from opscope.client.comparison.growth import growth, is_a
+from opscope.client.comparison.growth import growth, is_a, is_float, read_by
 from opscope.client.comparison.side import Side, results_of
 from opscope.hooks.record import FORWARD, Entry, Record
 
@@ -52,7 +52,7 @@ class Upstream:
 
     def _taken(self, record: Record) -> list[Entry]:
         call = self.side.call_of(record)
-        return [entry for entry in (*call.inputs, *record.grad_outputs) if entry]
+        return [entry for entry in (*read_by(call), *record.grad_outputs) if entry]
 
     def _passed_through(self, record: Record, sources: list[Record]) -> Legacy:
         handed = merged(self.legacies.get(maker.id, Legacy()) for maker in sources)
@@ -60,9 +60,15 @@ class Upstream:
         growths = [growth(record, call, n, entry) for n, entry in enumerate(results_of(record)) if entry]
         gain = max((each.gain for each in growths), default=1.0)
         rounding = max((each.rounding for each in growths), default=0.0)
-        detour = handed.detour
-        if not detour or (is_a(detour[1], "cast") and not is_a(record, "cast")):
-            detour = self.side, record
+        detour = handed.detour or ((self.side, record) if _may_change(record) else None)
         unset = handed.unset or (record.phase == FORWARD and is_a(record, "unset"))
         error = max(handed.error, rounding)
         return Legacy(error and error * gain, handed.origin, detour, unset)
+
+
+def _may_change(record: Record) -> bool:
+    """False for an op that makes a tensor from nothing, or casts one to a dtype that holds it."""
+    taken, made = ([entry for entry in entries if entry] for entries in (read_by(record), results_of(record)))
+    if len(taken) != 1 or len(made) != 1 or not is_a(record, "cast"):
+        return bool(taken)
+    return not is_float(made[0]) or made[0].inf_count != taken[0].inf_count

@@ -72,7 +72,7 @@ class Report:
 
         The scripts first run the file `init`, as the worker did.
         """
-        from opscope.client.report.repro import NoRepro, write_repro
+        from opscope.client.report.repro import NoRepro, can_import, write_repro
 
         paths = []
         for number, finding in enumerate(self.findings, 1):
@@ -81,6 +81,10 @@ class Report:
                 paths.append(write_repro(finding, Path(folder), stem, device=self.device or "cpu", init=init))
             except NoRepro as reason:
                 self.notes = [*self.notes, f"Finding {number} has no repro: {reason}."]
+            else:
+                if finding.evidence and not can_import(function := finding.evidence.call.function):
+                    advice = "Define it at the top of a module, and name that in the script's FUNCTION."
+                    self.notes = [*self.notes, f"Repro {number} can't import {function}. {advice}"]
         return paths
 
     def __repr__(self) -> str:

@@ -60,6 +60,7 @@ def write_repro(
     stored = {"expected": _plain(evidence.expected), "allowance": _plain(evidence.allowance)}
     layouts = _store_arguments(call, stored)
 
+    is_frameworks_own = call.function.startswith(f"{call.framework}.")
     environment = templates(html=False)
     environment.filters["source"] = lambda value: _source(value, framework.constants)
     script = environment.get_template("repro.py.jinja").render(
@@ -73,7 +74,9 @@ def write_repro(
         device=device.rpartition("/")[2].partition(":")[0],
         init=init and os.path.abspath(init),
         function=call.function,
-        folder=None if call.function.startswith(f"{call.framework}.") else os.path.dirname(finding.file),
+        folders=[]
+        if is_frameworks_own
+        else list(dict.fromkeys([os.getcwd(), os.path.dirname(finding.file) or os.getcwd()])),
         precision=dict(call.precision),
         inputs=layouts[: len(call.inputs)],
         grad_outputs=layouts[len(call.inputs) :] if call.backward else None,
@@ -91,6 +94,12 @@ def write_repro(
     path = folder / f"{stem}.py"
     path.write_text(script, encoding="utf-8")
     return path
+
+
+def can_import(function: str) -> bool:
+    """Whether a script can find the function: not a lambda, a closure or a part of the user's own script."""
+    parts = function.split(".")
+    return parts[0] != "__main__" and all(part.isidentifier() for part in parts)
 
 
 def _store_arguments(call: OpCall, stored: dict[str, Array]) -> list[Layout | None]:

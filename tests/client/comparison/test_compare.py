@@ -193,6 +193,23 @@ def test_random_numbers_are_named_as_such_and_uninitialised_memory_is_left_out()
     assert {record.reason for record in report.unchecked} == {"uninitialised memory"}
 
 
+@pytest.mark.parametrize(
+    ("loaded", "ops"), [((1, 1), []), ((1, 2), ["copy_"]), ((None, None), ["kaiming_uniform_"])]
+)
+def test_unseeded_weights_matter_only_if_they_are_used(loaded, ops):
+    def built(seed, scale):
+        torch.manual_seed(seed)
+        state = scale and {"weight": torch.eye(8) * scale}
+        with capture() as trace:
+            layer = nn.Linear(8, 8, bias=False)
+            if state:
+                layer.load_state_dict(state)
+            layer(torch.ones(2, 8)).relu()
+        return trace
+
+    assert [finding.op for finding in compare(built(0, loaded[0]), built(1, loaded[1])).findings] == ops
+
+
 def test_a_rounding_difference_that_flips_a_choice_is_shown_but_not_blamed():
     def chosen(dtype):
         scores, table = torch.tensor([1.0, 1.001]).to(dtype), torch.eye(2)

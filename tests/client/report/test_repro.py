@@ -117,6 +117,19 @@ def test_text_in_a_finding_never_runs(report_of, finding_in, tmp_path):
     assert [line for line in printed.splitlines() if line.startswith("exit")] == ["exit 0", "exit 2"]
 
 
+def test_a_wrapped_kernel_is_imported_without_opscope(report_of, finding_in, tmp_path):
+    kernels = tmp_path / "kernels.py"
+    kernels.write_text(
+        "from opscope.hooks import wrap_primitive\n"
+        "def double(x): return x * 2.1\n"
+        "double = wrap_primitive(double, 'Double')"
+    )
+    names = ("kernels.double", "kernels.<lambda>")
+    report = report_of(*(finding_in(name, [np.ones(1)], [2.0], file=str(kernels)) for name in names))
+    assert "got 2.1, expected 2.0" in run(report.save_repros(tmp_path / "out")[0])
+    assert [note.split(". ")[0] for note in report.notes] == ["Repro 2 can't import kernels.<lambda>"]
+
+
 def test_a_finding_that_can_have_no_script_is_named(report_of, finding, finding_in, tmp_path):
     report = report_of(finding(), finding_in("numpy.sum", [np.ones(1)], 1.0, Opaque("Generator")))
     assert report.save_repros(tmp_path) == []
