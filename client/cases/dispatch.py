@@ -47,7 +47,7 @@ class Arrival(NamedTuple):
 def dispatch(client: Client, rows: Iterable[Row], options: Options) -> Iterator[Arrival]:
     """Gives each row's result as it arrives. Only a few requests wait in the broker, which others share."""
     client = client.options(timeout=options.timeout * options.repeat + _OVERHEAD_SECONDS)
-    window = _REQUESTS_PER_WORKER * max(2, len(client.workers()))
+    window = widest = _REQUESTS_PER_WORKER * max(2, len(client.workers()))
     waiting = deque(rows)
     running: dict[Future[Any], Row] = {}
     ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -68,10 +68,12 @@ def dispatch(client: Client, rows: Iterable[Row], options: Options) -> Iterator[
         row, error = running.pop(future), future.exception()
         if isinstance(error, Overloaded):  # It never ran, and other people's work is no error of ours.
             waiting.appendleft(row)
-            time.sleep(_BUSY_POOL_SECONDS)
+            window = max(len(running), 1)
+            time.sleep(0 if running else _BUSY_POOL_SECONDS)
             continue
         if isinstance(error, BrokerLost | NoSuchDevice):
             outage = error
+        window = min(window + 1, widest)
         yield _arrival(row, options, future)
 
 

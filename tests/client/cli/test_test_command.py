@@ -262,6 +262,12 @@ def test_a_crash_or_a_timeout_is_an_error_of_that_case_alone(run):
     assert "ran for more than 1 s" in results()["hang"]["message"]
 
 
+def test_a_full_queue_only_slows_the_run(run, monkeypatch):
+    monkeypatch.setenv("OPSCOPE_MAX_QUEUED_REQUESTS", "1")
+    assert run({f"case {size}": logged(size) for size in range(1, 21)}, "--devices", "cpu:0") == 0
+    assert len(log()) == 20
+
+
 def test_a_lost_broker_gives_errors_and_never_failures(write_table, start, until):
     write_table({f"case {size}": logged(size) for size in range(1, 31)})
     Path("log.hold-2").touch()
