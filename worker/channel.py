@@ -184,9 +184,12 @@ class Channel:
 
     def _await(self, kind: int) -> list[Any]:
         """The client's next note of one kind, with its raw frame as a last field."""
-        deadline = time.monotonic() + self._connection.limits.stall_seconds
-        while not self._abandoned and time.monotonic() < deadline:
+        patience: float = self._connection.limits.stall_seconds
+        while not self._abandoned and patience > 0:
+            start = time.monotonic()
             message = self._receive(_WAIT_SECONDS)
+            # Any longer was the job holding the GIL, which is not the client's fault.
+            patience -= min(time.monotonic() - start, _WAIT_SECONDS)
             if message and message[0] == protocol.PASS and message[1] == kind:
                 return message[1:]
         self._send((protocol.STALLED, self._ticket))

@@ -98,15 +98,12 @@ class _Worker:
         try:
             outcome, form = payload.RETURNED, self._call(channel, client, request)
         except BaseException as error:
+            self._end_if_forked(error.code if isinstance(error, SystemExit) else 1)
             longest = payload.inline_limit(connection.limits) // 3
-            outcome, form = (
-                payload.RAISED,
-                [protocol.shorten(text, longest) for text in self._runner.describe(error)],
-            )
+            form = [protocol.shorten(text, longest) for text in self._runner.describe(error)]
+            outcome = payload.RAISED
             if retire := self._runner.poisoned():
                 log.warning("request %d.%d left %s unusable", client, id, self._orders.device[0])
-        if os.getpid() != self._pid:  # The job forked, and its child came back here.
-            os._exit(0)
         try:
             channel.end(outcome, form, retire)
         finally:
@@ -125,7 +122,13 @@ class _Worker:
 
         header, buffers = channel.arguments(msgpack.unpackb(request))
         result = self._runner.run(header, buffers, channel.emit, channel.printed, stored)
-        return channel.hand_over_result(result) if os.getpid() == self._pid else None
+        self._end_if_forked(0)
+        return channel.hand_over_result(result)
+
+    def _end_if_forked(self, status: str | int | None) -> None:
+        """A job's forked child may come back here, where it would pass for the worker."""
+        if os.getpid() != self._pid:
+            os._exit(status if isinstance(status, int) else int(status is not None))
 
     def _forget(self, client: int, key: int | None) -> None:
         if key is None:

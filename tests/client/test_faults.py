@@ -77,6 +77,7 @@ def test_sys_exit_and_a_forked_child_that_returns_are_no_crash(client):
     with pytest.raises(RemoteError, match="SystemExit"):
         client.run(sys.exit, 3)
     assert client.run(lambda: (child := os.fork()) and os.waitpid(child, 0)[1]) == 0
+    assert client.run(lambda: os.waitpid(os.fork() or sys.exit(5), 0)[1]) == 5 << 8
     assert client.run(os.getpid) == pid
 
 
@@ -163,6 +164,16 @@ def test_a_client_that_stops_reading_holds_a_device_once_and_not_for_ever(
     assert os.listdir(tmp_path) == ["0"]
     process.send_signal(signal.SIGCONT)
     assert process.wait() == 9
+
+
+def test_a_job_that_holds_the_gil_while_a_thread_of_its_own_waits_for_credit_has_not_stalled(
+    client, trouble, tmp_path, until
+):
+    def read_slowly(_):
+        until((tmp_path / "held").exists)
+
+    request = Request("run", trouble("emit_beside_the_gil"), (3, tmp_path / "held"), on_event=read_slowly)
+    assert client._send(request).result() is None
 
 
 def test_a_poisoned_worker_is_replaced_before_its_next_request(client, trouble):

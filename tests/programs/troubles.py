@@ -5,8 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
+
+import numpy as np
 
 
 def hold(folder):
@@ -67,15 +70,29 @@ def poison():
     raise RuntimeError("device-side assert triggered")
 
 
-def emit(sizes, then=None):
-    """Streams one event per size, as a capture streams records."""
-    import numpy as np
-
+def _current_job():
     frame = sys._getframe()
     while "job" not in frame.f_locals:
         frame = frame.f_back
+    return frame.f_locals["job"]
+
+
+def emit_beside_the_gil(seconds, marker):
+    job = _current_job()
+    thread = threading.Thread(target=lambda: [job.emit(bytes(100_000)) for _ in range(100)])
+    thread.start()
+    thread.join(0.6)  # It has run out of credit by then.
+    hold_the_gil(seconds)
+    thread.join(0.1)
+    Path(marker).touch()
+    thread.join()
+    job.emit(None)
+
+
+def emit(sizes, then=None):
+    """Streams one event per size, as a capture streams records."""
     for number, size in enumerate(sizes):
-        frame.f_locals["job"].emit(np.full(size, number % 251, np.uint8))
+        _current_job().emit(np.full(size, number % 251, np.uint8))
     if then:
         globals()[then]()
     return len(sizes)
