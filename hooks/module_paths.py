@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -32,20 +33,20 @@ class ModulePaths:
         known = self._known.get(id(module))
         parent = self.running[-1].path
         root = known and known.root()
-        if root is None or (root is module and len(self.running) == 1):
-            # A model may have gained or lost modules since its last call.
-            self._learn(interceptor, module)
-            known = self._known[id(module)]
-        assert known is not None
+        if root is None:
+            # `model.generate()` and `model.forward()` reach a model's parts without calling the model.
+            self._learn(interceptor, module, reversed(_callers()))
+        elif root is module and len(self.running) == 1:  # Its parts may have moved since its last call.
+            self._learn(interceptor, module, ())
+        known = self._known[id(module)]
         path = known.paths[0]
         if len(known.paths) > 1:
             path = next((each for each in known.paths if each.startswith(f"{parent}.")), path)
         # A module that no model holds, such as a loss made on the spot, counts as part of its caller.
         return Place(path or parent, type(module).__name__)
 
-    def _learn(self, interceptor: Interceptor, module: Any) -> None:
-        # `model.generate()` and `model.forward()` reach a model's parts without a call of the model itself.
-        for root in (*reversed(_callers()), module):
+    def _learn(self, interceptor: Interceptor, module: Any, owners: Iterable[Any]) -> None:
+        for root in (*owners, module):
             inside = [("", root), *interceptor.submodules(root)]
             if any(each is module for _, each in inside):
                 break

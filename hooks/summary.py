@@ -29,7 +29,7 @@ BLOCK = ROWS * COLUMNS
 BLOCK_WEIGHTS = 4093  # They repeat after this many blocks.
 
 _CHUNK = 6 * BLOCK  # Stays in a core's cache from the first pass to the last.
-_BATCH_BYTES = 1 << 19
+_BATCH_BYTES = 1 << 18
 _MOST_WAITING_BYTES = 1 << 23
 _LEAST_SAFE = 1e-12  # The squares of smaller float32 numbers lose digits.
 EMPTY = Summary(math.nan, math.nan, math.nan, 0.0, 0, 0, (0.0,) * PROJECTIONS)
@@ -84,9 +84,11 @@ class Batches:
             if not 0 < elements.size <= BLOCK or elements.dtype.kind == "c" or elements.dtype.names:
                 return known(summarize(elements))
             batch = self._open[length, dtype] = _Batch(elements.size, elements.dtype)
-        later = batch.add(data)
+        later = _Later()
+        later.batch = batch
+        batch.waiting.append((later, data.tobytes()))
         self._bytes += length + COLUMNS * 4
-        if len(batch.waiting) > _BATCH_BYTES:
+        if len(batch.waiting) * length > _BATCH_BYTES:
             self._open.pop((length, dtype)).compute()
         elif self._bytes > _MOST_WAITING_BYTES:
             self.finish()
@@ -106,26 +108,17 @@ class _Batch:
     """Arrays of one size and dtype. One thread may add while another computes."""
 
     def __init__(self, size: int, dtype: np.dtype[Any]) -> None:
-        self.waiting = bytearray()
+        self.waiting: list[tuple[_Later, bytes]] = []
         self._size, self._dtype = size, dtype
-        self._padding = bytes(-size % COLUMNS * dtype.itemsize)
-        self._unanswered: list[_Later] = []
         self._lock = threading.Lock()
-
-    def add(self, data: memoryview) -> _Later:
-        later = _Later()
-        later.batch = self
-        with self._lock:
-            self.waiting += data
-            self.waiting += self._padding
-            self._unanswered.append(later)
-        return later
 
     def compute(self) -> None:
         with self._lock, np.errstate(all="ignore"):
-            if not self._unanswered:
+            if not self.waiting:
                 return
-            rows = _widened(np.frombuffer(self.waiting, self._dtype)).reshape(len(self._unanswered), -1)
+            asked, pieces = zip(*self.waiting[:], strict=True)
+            padding = bytes(-self._size % COLUMNS * self._dtype.itemsize)
+            rows = _widened(np.frombuffer(padding.join((*pieces, b"")), self._dtype)).reshape(len(asked), -1)
             elements = rows[:, : self._size]
             squares, sums, columns = _products(rows)
             # One product per array, so that its summary does not depend on its company.
@@ -134,13 +127,13 @@ class _Batch:
             means, norms = np.add.reduce(sums, 1, np.float64) / self._size, np.sqrt(squares, dtype=np.float64)
             figures = zip(*(each.tolist() for each in (lows, highs, means, norms, sketches)), strict=True)
             for index, (low, high, mean, norm, sketch) in enumerate(figures):
-                later = self._unanswered[index]
+                later = asked[index]
                 if _is_plain(low, high, norm):
                     later.summary = Summary(low, high, mean, norm, 0, 0, tuple(sketch))
                 else:
                     later.summary = _summarize_with_care(elements[index])
                 later.batch = None
-            self.waiting, self._unanswered = bytearray(), []
+            del self.waiting[: len(asked)]
 
 
 class _Later:
