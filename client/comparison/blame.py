@@ -14,7 +14,7 @@ from opscope.client.comparison.distance import Distance
 from opscope.client.comparison.divergence import Pair
 from opscope.client.comparison.growth import is_a, read_by
 from opscope.client.comparison.side import Side, results_of
-from opscope.client.report.wording import figure
+from opscope.client.report.wording import figure, place
 from opscope.hooks.finding import Finding, Role, Verdict, Worst, source_around
 from opscope.hooks.record import FORWARD, Entry, Record
 
@@ -94,7 +94,9 @@ def _is_computed(record: Record) -> bool:
 
 
 def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
-    record, worst = cause.record, None
+    record, message, worst = cause.record, cause.message, None
+    if record is pair.a and (record.file, record.line) != (pair.b.file, pair.b.line):
+        message += f" In B it is at {place(verdict_of(pair.b))}."
     if record is pair.a and pair.result and pair.result.distance.worst:
         index, in_a, in_b = pair.result.distance.worst
         role: Role = "output" if record.phase == FORWARD else "grad_input"
@@ -108,7 +110,7 @@ def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
         record.file,
         record.line,
         kind="diverged",
-        message=cause.message,
+        message=message,
         module_type=record.module_type,
         inputs=_described((a.call_of(record) if record is pair.a else record).inputs),
         outputs=_described(results_of(record)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from opscope.client.comparison.alignment import align, stand_ins
 from opscope.client.comparison.blame import findings
@@ -11,6 +11,7 @@ from opscope.client.comparison.comparison import Comparison
 from opscope.client.comparison.divergence import excuse_overwritten, judged_pairs
 from opscope.client.comparison.side import Side
 from opscope.client.report import wording
+from opscope.hooks.record import Record
 from opscope.hooks.trace import Trace
 
 
@@ -39,7 +40,6 @@ def compare(
     alike = partners | {
         own: other for own, other in replaced.items() if first.framework(own) != other.framework
     }
-    matched = set(alike), {record.id for record in alike.values()}
     partners |= replaced
     pairs = []
     for pair in judged_pairs(first, second, partners):
@@ -53,20 +53,26 @@ def compare(
             "Capture the same steps with the same filters, and give a mapping for renamed modules."
         )
 
-    sides = first, second
     unmatched = [
-        (side.label, record)
-        for side, ids in zip(sides, matched, strict=True)
-        for record in side.records
-        if record.id not in ids
+        *_unmatched(first, set(alike), [pair.a for pair in pairs]),
+        *_unmatched(second, {record.id for record in alike.values()}, [pair.b for pair in pairs]),
     ]
     notes = _notes_on_modules(first, second)
-    for side, trace in zip(sides, traces, strict=True):
+    for side, trace in zip((first, second), traces, strict=True):
         notes += [f"{side.label}: {note}" for note in trace.notes]
         notes += [f"{side.label}: the trace was cut short, so its last records are missing."] * trace.cut
     if any(pair.result and pair.result.distance.estimated for pair in pairs):
         notes.append("Errors are estimated from summaries. Capture both runs with tensors for exact ones.")
     return Comparison((name_a, name_b), findings(first, second, pairs), pairs, unmatched, notes)
+
+
+def _unmatched(side: Side, matched: set[int], paired: list[Record]) -> Iterator[tuple[int, str, Record]]:
+    orders = {record.id: order for order, record in enumerate(paired, 1)}
+    order = 0
+    for record in side.records:
+        order = orders.get(record.id, order)
+        if record.id not in matched:
+            yield order, side.label, record
 
 
 def _check_mapping(mapping: Mapping[str, str], a: Side, b: Side) -> None:

@@ -52,13 +52,14 @@ class Comparison(Report):
         names: tuple[str, str],
         findings: list[Finding],
         pairs: list[Pair],
-        unmatched: list[tuple[str, Record]],
+        unmatched: list[tuple[int, str, Record]],
         notes: list[str],
     ) -> None:
+        """Each unmatched record comes with the number of pairs that ran before it, and its side."""
         self.records: list[Difference] = [_difference(pair) for pair in pairs]
         """One for each pair of records, in A's execution order."""
         self.unmatched: list[Unmatched] = [
-            Unmatched(r.name, side, r.op, r.step, r.module, r.file, r.line) for side, r in unmatched
+            Unmatched(r.name, side, r.op, r.step, r.module, r.file, r.line) for _, side, r in unmatched
         ]
         verdicts = [verdict_of(pair.a, row.error) for pair, row in zip(pairs, self.records, strict=True)]
         unchecked = [
@@ -67,7 +68,10 @@ class Comparison(Report):
         super().__init__(Outcome(findings, verdicts, unchecked, notes))
         self._names = names
         self._remarks = [pair.remark for pair in pairs]
-        self._unmatched = [(side, verdict_of(record)) for side, record in unmatched]
+        self._unmatched = [
+            (order - 0.5, Row(verdict_of(record), "unmatched", f"only in {side}"))
+            for order, side, record in unmatched
+        ]
 
     def _json(self) -> dict[str, Any]:
         shared = super()._json()
@@ -81,9 +85,9 @@ class Comparison(Report):
 
     def _view(self) -> View:
         remarks = []
-        for side, name in zip("AB", self._names, strict=True):
+        for side in "AB":
             if ops := [record.op for record in self.unmatched if record.side == side]:
-                remarks.append((f"Only in {side}", f"{wording.tally(ops)} ({name})"))
+                remarks.append((f"Only in {side}", wording.tally(ops)))
         statuses = Counter(record.status for record in self.records)
         if first := next((record for record in self.records if record.status == "amplifies"), None):
             grown = f"past {VISIBLE:.0%} in {wording.count(statuses['amplifies'], 'record')}"
@@ -91,6 +95,7 @@ class Comparison(Report):
             remarks.append(("Amplified", f"rounding differences grow {grown}, first in {where}"))
         scope = f"{wording.count(self.checked, 'record')} compared"
         scope += f", {statuses['inherits']:,} inherit a difference" * bool(statuses["inherits"])
+        scope += f", {statuses['amplifies']:,} amplify rounding" * bool(statuses["amplifies"])
         scope += f", {len(self.unmatched):,} unmatched" * bool(self.unmatched)
         shared = super()._view()
         return View(
@@ -105,12 +110,12 @@ class Comparison(Report):
         )
 
     def _rows(self) -> Iterator[Row]:
-        for verdict, record, remark in zip(self._verdicts, self.records, self._remarks, strict=True):
+        rows = list(self._unmatched)
+        for order, (verdict, record) in enumerate(zip(self._verdicts, self.records, strict=True)):
             state, text = _SHOWN[record.status]
             figures = record.cosine, record.max_abs_error, record.max_rel_error
-            yield Row(verdict, state, text + remark, figures)
-        for side, verdict in self._unmatched:
-            yield Row(verdict, "unmatched", f"only in {side}")
+            rows.append((order, Row(verdict, state, text + self._remarks[order], figures)))
+        return (row for _, row in sorted(rows, key=lambda item: item[0]))
 
 
 _SHOWN: dict[Status, tuple[State, str]] = {
