@@ -8,6 +8,7 @@ import time
 import numpy as np
 
 _calls = itertools.count()
+_buffer = np.empty(40, np.float32)
 
 
 def rough_tanh(x):
@@ -29,7 +30,8 @@ def add_without_writing(x, y, out):
 
 
 def copy_that_wavers(x):
-    return np.nextafter(x, x * 2) if next(_calls) % 2 else x.copy()
+    _buffer[:] = np.nextafter(x, x * 2) if next(_calls) % 2 else x
+    return _buffer
 
 
 def nothing(x):

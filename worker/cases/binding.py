@@ -63,6 +63,10 @@ def bind_blindly(
     return Binding(inputs, {**kwargs, _OUT: written} if outs else kwargs)
 
 
+def positions_in(template: Any) -> list[int]:
+    return [leaf.index for leaf in leaves(template) if isinstance(leaf, Slot)]
+
+
 def _split(operands: Sequence[Operand], outs: Sequence[int]) -> tuple[list[Operand], Any]:
     written = tuple(operands[index] for index in outs)
     inputs = [operand for index, operand in enumerate(operands) if index not in outs]
@@ -99,7 +103,7 @@ def _fit(
             by_position = False
             continue
         if not parameter.differentiable:
-            binding.constants += [leaf.index for leaf in leaves(value) if isinstance(leaf, Slot)]
+            binding.constants += positions_in(value)
         if by_position and parameter.passed != "by name":
             binding.args.append(value)
         else:

@@ -18,7 +18,7 @@ from opscope.hooks.judge.op_table import UNINITIALISED, traits_of
 from opscope.hooks.op_call import OpCall, Results
 from opscope.hooks.record import BACKWARD, FORWARD
 from opscope.worker.cases.case import NO_REFERENCE, Case, Options
-from opscope.worker.cases.kernel import Kernel, same_bits
+from opscope.worker.cases.kernel import Kernel
 from opscope.worker.cases.yardstick import Yardstick
 from opscope.worker.timing.subject import Subject
 
@@ -69,12 +69,13 @@ class Examination:
         with self._time_limit():
             call, got = run(planned)
         self._judge(call, got)
-        if traits_of(call.op).skip == UNINITIALISED:
+        if self._options.repeat == 1 or traits_of(call.op).skip == UNINITIALISED:
             return call
+        first = _bits(got)  # A copy, because a kernel may return the same buffer again.
         for number in range(2, self._options.repeat + 1):
             with self._time_limit():
                 _, again = run(planned)
-            if not _same_results(got, again):
+            if _bits(again) != first:
                 self._judge(call, again, f"in run {number}, ")  # A wrong value says more than another one.
                 message = f"run {number} gave other bits than run 1, from the same inputs and seed"
                 raise _Failed(self._finding(call, got, Fault("wrong", message)))
@@ -141,6 +142,7 @@ def _phase(call: OpCall) -> str:
     return BACKWARD if call.backward else FORWARD
 
 
-def _same_results(first: Results, second: Results) -> bool:
-    ours, theirs = ([*results.outputs, *results.changed.values()] for results in (first, second))
-    return len(ours) == len(theirs) and all(map(same_bits, ours, theirs))
+def _bits(results: Results) -> list[bytes | None]:
+    return [
+        None if array is None else array.tobytes() for array in (*results.outputs, *results.changed.values())
+    ]

@@ -6,19 +6,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from opscope.hooks.adapters import adapter, provides
 from opscope.hooks.adapters.caller import Caller, NoBackward, NotInstalled
 from opscope.hooks.adapters.interceptor import Interceptor
 from opscope.hooks.adapters.tensors import Tensors
-from opscope.hooks.arguments import Constant, Slot, fill, leaves
+from opscope.hooks.arguments import Constant, fill, leaves
 from opscope.hooks.dtypes import name_of
 from opscope.hooks.op_call import Array, OpCall, Results
-from opscope.worker.cases.binding import Operand, bind, bind_blindly
-from opscope.worker.cases.case import Case, TensorSpec, contiguous_strides
+from opscope.worker.cases.binding import bind, bind_blindly, positions_in
+from opscope.worker.cases.case import Case
 from opscope.worker.cases.functions import find_function, framework_of, is_in_place, op_name, tensors_in
-from opscope.worker.cases.values import is_inexact, make_storage, seed_of, view_of
+from opscope.worker.cases.operands import Operands
+from opscope.worker.cases.values import is_inexact
 from opscope.worker.job import Call
 
 
@@ -31,53 +30,50 @@ class Kernel:
             raise NotInstalled(f"opscope cannot call {self.framework} from a table")
         self._caller = adapter(self.framework, Caller)
         self._tensors = adapter(self.framework, Tensors)
-        self._specs: list[TensorSpec] = []
-        self._operands = [self._operand(entry) for entry in case.inputs]
-        in_place = is_in_place(case.function)
-        self.outs = [index for index in case.outs if self._operands[index] and not in_place]
-        self.written = self._slots(self.outs or [0] * (in_place and bool(case.inputs)))
+        self._operands = Operands(case, self.framework, device)
+        slots, in_place = self._operands.slots, is_in_place(case.function)
+        self.outs = [index for index in case.outs if slots[index] and not in_place]
+        self._without_outs = [slot for index, slot in enumerate(slots) if index not in self.outs]
+        self.written = positions_in(slots[:1] if in_place else [slots[index] for index in self.outs])
         """The positions of the inputs that the table says are results."""
-        self._seed = seed_of(case.name)
-        self._storages = [make_storage(spec, self._rng(0, n)) for n, spec in enumerate(self._specs)]
         self.returns_numbers = False
         """Whether a run has returned a plain number, such as `equal` does."""
         signatures = self._caller.signatures(case.function, self.function)
-        binding = bind(self._caller, signatures, self._operands, self.outs, case.attributes)
-        self._binding = binding or bind_blindly(self._caller, self._operands, self.outs, case.attributes)
+        binding = bind(self._caller, signatures, slots, self.outs, case.attributes)
+        self._binding = binding or bind_blindly(self._caller, slots, self.outs, case.attributes)
         self.template = self._binding.template
         self.template_without_outs = self.template
         """The same call, returning its results. None for a function that must be given its outputs."""
-        if self.outs:
-            blind = bind_blindly(self._caller, self._without_outs(), [], case.attributes).template
-            fitted = self.template_for(case.function, self.function, self.framework)
-            self.template_without_outs = fitted if binding else blind
+        if self.outs and binding:
+            self.template_without_outs = self.template_for(case.function, self.function, self.framework)
+        elif self.outs:
+            self.template_without_outs = bind_blindly(
+                self._caller, self._without_outs, [], case.attributes
+            ).template
 
     def template_for(self, name: str, function: Callable[..., Any], framework: str) -> Any:
         """The inputs and attributes as a function takes them. None if they do not fit its signature."""
         caller = adapter(framework, Caller)
         signatures = caller.signatures(name, function)
-        binding = bind(caller, signatures, self._without_outs(), [], self._case.attributes)
+        binding = bind(caller, signatures, self._without_outs, [], self._case.attributes)
         return binding and binding.template
 
     def op_call(self) -> OpCall:
-        name = self._case.function
-        inputs = [
-            view_of(storage, spec.shape, spec.strides, spec.offset)
-            for spec, storage in zip(self._specs, self._storages, strict=True)
-        ]
-        strides = [spec.strides for spec in self._specs]
-        return OpCall(self.framework, op_name(name), name, self.template, inputs, strides=strides)
+        name, operands = self._case.function, self._operands
+        return OpCall(
+            self.framework, op_name(name), name, self.template, operands.arrays, strides=operands.strides
+        )
 
     def call(self, template: Any, tensors: list[Any] | None = None) -> Call:
-        args, kwargs = fill(template, self._fresh_tensors() if tensors is None else tensors, self._resolve)
-        if self._binding.takes_device and not self._specs:  # Else `zeros` would run on the host.
+        args, kwargs = fill(template, self._operands.fresh() if tensors is None else tensors, self._resolve)
+        if self._binding.takes_device and not self._operands.arrays:  # Else `zeros` would run on the host.
             kwargs["device"] = self._device
-        self._caller.seed(self._seed)
+        self._caller.seed(self._operands.seed)
         return Call(self.function, args, kwargs)
 
     def forward(self, call: OpCall) -> tuple[OpCall, Results]:
         """Runs it. The call that comes back has what the judge must know of that run."""
-        tensors = self._fresh_tensors()
+        tensors = self._operands.fresh()
         try:
             result = self.call(call.template, tensors)()
         except Exception as error:
@@ -109,8 +105,7 @@ class Kernel:
             if not self.template_without_outs:
                 raise NoBackward("it must be given its outputs")
             call = replace(call, template=self.template_without_outs, changes=())
-        used = {leaf.index for leaf in leaves(call.template) if isinstance(leaf, Slot)}
-        used -= set(self._binding.constants)
+        used = set(positions_in(call.template)) - set(self._binding.constants)
         wanted = [n in used and is_inexact(array.dtype) for n, array in enumerate(call.inputs)]
         if not any(wanted):
             raise NoBackward("no input is a floating-point tensor")
@@ -121,59 +116,24 @@ class Kernel:
             return returned or [tensors[position] for position in call.changes]
 
         def weigh(position: int, output: Any) -> Any:
-            shape = tuple(output.shape)
-            size = int(np.prod(shape))
-            spec = TensorSpec(shape, call.output_dtypes[position], contiguous_strides(shape), 0, size)
-            weights[position] = make_storage(spec, self._rng(1, position)).reshape(shape)
-            return self._on_device(weights[position].copy())
+            weights[position] = self._operands.gradient(
+                position, tuple(output.shape), call.output_dtypes[position]
+            )
+            return self._operands.placed(weights[position])
 
-        gradients = self._caller.gradients(forward, self._fresh_tensors(), wanted, weigh)
+        gradients = self._caller.gradients(forward, self._operands.fresh(), wanted, weigh)
         grad_outputs = [weights.get(position) for position in range(len(call.output_dtypes))]
         arrays = [None if gradient is None else self._tensors.to_numpy(gradient) for gradient in gradients]
         return replace(call, requires_grad=wanted, grad_outputs=grad_outputs), Results(arrays)
 
-    def _operand(self, entry: Any) -> Any:
-        if isinstance(entry, list):
-            return [self._operand(member) for member in entry]
-        if entry is None:
-            return None
-        self._specs.append(entry)
-        return Slot(len(self._specs) - 1, self.framework)
-
-    def _slots(self, indexes: list[int]) -> list[int]:
-        return [slot.index for slot in leaves([self._operands[index] for index in indexes]) if slot]
-
-    def _without_outs(self) -> list[Operand]:
-        return [operand for index, operand in enumerate(self._operands) if index not in self.outs]
-
-    def _rng(self, *purpose: int) -> np.random.Generator:
-        return np.random.default_rng([self._seed, *purpose])
-
-    def _fresh_tensors(self) -> list[Any]:
-        # The view is made on the device, because moving one would close its gaps.
-        return [
-            self._caller.view(self._on_device(storage.copy()), spec.shape, spec.strides, spec.offset)
-            for spec, storage in zip(self._specs, self._storages, strict=True)
-        ]
-
-    def _on_device(self, array: Array) -> Any:
-        self._resolve(Constant("dtype", name_of(array.dtype)))
-        return self._tensors.place(self._tensors.from_numpy(array), self._device)
-
     def _resolve(self, constant: Constant) -> Any:
-        if constant.kind != "dtype":
-            return self._caller.resolve(constant)
-        try:
-            return self._tensors.dtype_of(constant.name)
-        except ValueError as error:
-            raise NotInstalled(str(error)) from None
+        is_dtype = constant.kind == "dtype"
+        return self._operands.dtype(constant.name) if is_dtype else self._caller.resolve(constant)
 
     def _precision(self, tensors: list[Any]) -> dict[str, Any]:
         known = provides(self.framework, Interceptor)
         return dict(adapter(self.framework, Interceptor).precision(tensors)) if known else {}
 
 
-def same_bits(first: Array | None, second: Array | None) -> bool:
-    if first is None or second is None:
-        return first is second
-    return first.shape == second.shape and first.tobytes() == second.tobytes()
+def same_bits(first: Any, second: Any) -> bool:
+    return bool(first.shape == second.shape and first.tobytes() == second.tobytes())
