@@ -8,6 +8,7 @@ the function object, and exchanges its code.
 from __future__ import annotations
 
 import functools
+import linecache
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,9 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Handler = Callable[[Function, Args, Kwargs], Any]
 """Is given the function as it was, and a call's arguments."""
+
+# Named so as not to be taken for the user's code. MindSpore's tracing jit needs the source of every frame.
+_STUB_FILE = "<frozen opscope detour>"
 
 
 class Detour(Protocol):
@@ -118,7 +122,7 @@ class _InheritedDetour:
 
 @functools.cache
 def _stub(free_variables: int) -> CodeType:
-    """Code that passes its arguments to the constant `...`. A function only takes code that fits its closure."""
+    """Code that passes its arguments to the constant `...`. A function's code must fit its closure."""
     names = "".join(f"free{number}, " for number in range(free_variables))
     source = (
         f"def enclosing({names}):\n"
@@ -127,8 +131,8 @@ def _stub(free_variables: int) -> CodeType:
         "        return route(args, kwargs)\n"
         f"        ({names})\n"
     )
-    # Named as code that has no file, and is not the user's.
-    code = compile(source, "<frozen opscope detour>", "exec")
+    linecache.cache[_STUB_FILE] = (len(source), None, source.splitlines(keepends=True), _STUB_FILE)
+    code = compile(source, _STUB_FILE, "exec")
     for _ in ("enclosing", "stub"):
         code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
     return code
