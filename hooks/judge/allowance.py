@@ -121,9 +121,9 @@ def errors_of(pair: Pair, allowance: Allowance, spread: Array | None = None) -> 
             nonfinite = nonfinite or not np.isfinite(got[block]).all()
             ratios = error_ratios(got[block], expected[block], allowed, allowance, pair.dtype)
             top = ratios.max()
-            outside += np.count_nonzero(ratios > 1)
+            outside += int(np.count_nonzero(ratios > 1))
         highest = max(highest, float(top))
-    return Errors(highest, int(outside), nonfinite)
+    return Errors(highest, outside, nonfinite)
 
 
 def error_ratios(

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from opscope.hooks.finding import Evidence, Kind, Worst
 
+REPETITION = "repetition"
+
 
 @dataclass(frozen=True, slots=True)
 class Fault:
@@ -18,7 +20,7 @@ class Fault:
     excess: float | None = None
     evidence: Evidence | None = None
     waits_for: str = ""
-    """For a loss that matters only if a later op magnifies it: the trait `magnifies` of such ops."""
+    """For a loss that matters only later: what an op's trait `magnifies` must hold, or `REPETITION`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,6 +46,8 @@ def _flushed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     suspect = traits.casts and not call.backward and not probabilities
     if not _most(flushed, size > 0, 1) or (size.max() >= _ORDINARY and not suspect):
         return None
+    if not traits.pointwise and 1e-30 < size.max() < 1e-13:  # The replay's own rounding of a true 0.
+        return None
     # In float32's range, what underflows beside values that are kept is smaller by many orders.
     if limits.least < 1e-30 and size.max() > limits.least / FLOAT32_EPS:
         return None
@@ -105,7 +107,7 @@ def _absorbed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     (got, expected), start = pair.sample, pair.sampled(before)
     updated = (expected != start) & (start > MASK_LEVEL)
     # A small branch beside a residual stream is ordinary. Weights and running totals are written in place.
-    share = 0.5 if call.changes and not any(call.requires_grad[1:]) else 0.97
+    share = 0.97 if any(call.requires_grad[1:]) else 0.5 if call.changes else 0.75
     if np.count_nonzero(updated) < _FEWEST or (lost := np.mean((got == start)[updated])) <= share:
         return None
     message = (

@@ -12,6 +12,7 @@ UNINITIALISED = "uninitialised memory"
 NOT_UNIQUE = "more than one right answer"
 ANGLE = "angle"
 DIFFERENCE = "difference"
+NEAR_ONE = "near one"
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,8 +76,8 @@ class Traits:
     counts: bool = False
     """It is a way to compute positions, or other whole numbers."""
     subtracts: bool = False
-    magnifies: str = ""
-    """Which rounding of its input ruins its result: that of a large `ANGLE`, or of a tiny `DIFFERENCE`."""
+    magnifies: tuple[str, ...] = ()
+    """Which input roundings ruin its result: of a large `ANGLE`, a `DIFFERENCE` or a sum `NEAR_ONE`."""
 
 
 _VIEWS = """
@@ -152,8 +153,9 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
         {"inspects": True},
     ),
     ("sub subtract rsub", {"subtracts": True}),
-    ("sin cos tan polar", {"magnifies": ANGLE}),
-    ("sqrt rsqrt log log2 log10 reciprocal div divide true_divide", {"magnifies": DIFFERENCE}),
+    ("sin cos tan polar", {"magnifies": (ANGLE,)}),
+    ("sqrt rsqrt reciprocal div divide true_divide", {"magnifies": (DIFFERENCE,)}),
+    ("log log2 log10", {"magnifies": (DIFFERENCE, NEAR_ONE)}),
     ("add sub subtract addcmul addcdiv lerp fused_*", {"adds": True}),
     (
         "arange linspace cumsum add sub subtract rsub mul multiply pow square sum matmul mm bmm",

@@ -5,34 +5,62 @@ from __future__ import annotations
 import numpy as np
 
 from opscope.hooks.finding import Evidence
-from opscope.hooks.judge.judgement import Fault
-from opscope.hooks.judge.op_table import ANGLE, DIFFERENCE, Traits
+from opscope.hooks.judge.judgement import REPETITION, Fault
+from opscope.hooks.judge.op_table import ANGLE, DIFFERENCE, NEAR_ONE, Traits
 from opscope.hooks.judge.pair import Pair
-from opscope.hooks.judge.precision import FLOAT32_EPS, eps_of, widened
+from opscope.hooks.judge.precision import FLOAT32_EPS, MASK_LEVEL, eps_of, widened
 from opscope.hooks.op_call import OpCall
 
 _LARGEST = 8 << 20  # Bytes. The audit holds on to a risky call, and angles and variances are small.
 _CANCELLED_STEPS = 8
 _COARSE_ANGLE = 0.25
+_EPSILON = 2e-3
 
 
 def risk_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
-    eps = eps_of(pair.dtype)
-    if call.backward or not eps or pair.got.dtype.kind == "c":
+    if call.backward or not eps_of(pair.dtype) or pair.got.dtype.kind == "c":
         return None
     if sum(array.nbytes for array in (*call.inputs, pair.got)) > _LARGEST:
         return None
-    got, expected = pair.sample
-    evidence = Evidence(call, pair.expected, np.zeros(()))
-    if traits.subtracts and call.inputs[0].shape == pair.got.shape:
-        size = np.abs(pair.sampled(call.inputs[0]))
-        if np.mean(np.abs(expected) < _CANCELLED_STEPS * eps * size) > 0.5:
-            worst = pair.worst(np.abs(widened(call.inputs[0])))
-            message = f"it subtracts nearly equal {pair.dtype.name} values, so only their rounding is left"
-            return Fault("lossy", message, worst, evidence=evidence, waits_for=DIFFERENCE)
-    errors = np.abs(got - expected)
-    if eps >= FLOAT32_EPS and ((errors >= _COARSE_ANGLE) & np.isfinite(errors)).any():
-        worst = pair.worst(np.nan_to_num(np.abs(widened(pair.got) - pair.expected), posinf=0))
-        message = f"{pair.dtype.name} rounds angles by up to {abs(worst.got - worst.expected):.2g} radians"
-        return Fault("lossy", message, worst, evidence=evidence, waits_for=ANGLE)
+    for waits_for, rule in (
+        (REPETITION, _stalled),
+        (DIFFERENCE, _cancelled),
+        (NEAR_ONE, _one),
+        (ANGLE, _coarse),
+    ):
+        if message := rule(call, pair, traits):
+            worst = pair.worst(np.nan_to_num(np.abs(widened(pair.got) - pair.expected), posinf=0))
+            evidence = Evidence(call, pair.expected, np.zeros(()))
+            return Fault("lossy", message, worst, evidence=evidence, waits_for=waits_for)
     return None
+
+
+def _stalled(call: OpCall, pair: Pair, traits: Traits) -> str:
+    """A running total may miss one small term, but not many. An epsilon is meant to vanish."""
+    if not traits.adds or eps_of(pair.dtype) <= FLOAT32_EPS or call.inputs[0].shape != pair.got.shape:
+        return ""
+    (got, expected), start = pair.sample, pair.sampled(call.inputs[0])
+    lost = (got == start) & (np.abs(expected - start) > _EPSILON) & (start > MASK_LEVEL)
+    return f"a running {pair.dtype.name} total has stopped growing: what is added is too small" * bool(
+        lost.all()
+    )
+
+
+def _cancelled(call: OpCall, pair: Pair, traits: Traits) -> str:
+    if not traits.subtracts or call.inputs[0].shape != pair.got.shape:
+        return ""
+    noise = _CANCELLED_STEPS * eps_of(pair.dtype) * np.abs(pair.sampled(call.inputs[0]))
+    most = np.mean(np.abs(pair.sample[1]) < noise) > 0.5
+    return f"it subtracts nearly equal {pair.dtype.name} values, so only their rounding is left" * bool(most)
+
+
+def _one(call: OpCall, pair: Pair, traits: Traits) -> str:
+    got, expected = pair.sample
+    most = (traits.adds or traits.subtracts) and np.mean((got == 1) & (expected != 1)) > 0.5
+    return f"most values vanish beside 1 in {pair.dtype.name}, before a logarithm; use log1p" * bool(most)
+
+
+def _coarse(call: OpCall, pair: Pair, traits: Traits) -> str:
+    errors = np.abs(np.subtract(*pair.sample))
+    largest = errors[np.isfinite(errors)].max(initial=0)
+    return f"{pair.dtype.name} rounds angles by {largest:.2g} radians" * bool(largest >= _COARSE_ANGLE)

@@ -179,6 +179,25 @@ def update_is_absorbed():
     torch.optim.SGD([w], lr=0.01).step()  # lossy forward
 
 
+def total_stalls():
+    total = torch.tensor(200.0).bfloat16()
+    for loss in (torch.rand(20) / 3).bfloat16():
+        total = total + loss  # lossy forward
+    return total
+
+
+def counter_stalls():
+    steps = torch.full((), 250, dtype=torch.bfloat16)
+    for _ in range(20):
+        steps += 1  # lossy forward
+    return steps
+
+
+def rate_vanishes_beside_one():
+    growth = 1 + torch.rand(16) * 1e-8  # lossy forward
+    return growth.log() * 1e8
+
+
 def pixels_wrap():
     a, b = torch.randint(256, (2, 8, 8), dtype=torch.uint8)
     return (a - b).float().abs().mean()  # lossy forward

@@ -67,6 +67,13 @@ def ordinary_casts():
     return network().bfloat16(), gains.bfloat16(), peaked.half(), pixels.bfloat16(), torch.randn(256).half()
 
 
+def epsilons_vanish_as_they_should():
+    x = torch.randn(4, 64).bfloat16()
+    for _ in range(10):
+        x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)
+    return x
+
+
 def results_are_compared():
     x = torch.randn(32, 64)
     return ((x * x).sum(-1) - x.pow(2).flip(-1).sum(-1)).abs().max()

@@ -87,7 +87,7 @@ class Examination:
         if fault is None:  # The op was not replayed, or only moves values.
             births = (birth_in(self._call, pair) for pair in paired(self._call, self._got, self._got))
             fault = next(filter(None, births), None)
-        return fault and self._placed(fault)
+        return self._placed(fault) if fault else None
 
     def _read(self, waiting: Waiting) -> None:
         record, forward = self._record, self._forward
@@ -112,7 +112,7 @@ class Examination:
             inputs=inputs,
             requires_grad=[entry is not None for entry in record.grad_inputs],
             grad_outputs=_values(record.grad_outputs),
-            grad_strides=[entry and entry.strides for entry in record.grad_outputs],
+            grad_strides=[entry.strides if entry else None for entry in record.grad_outputs],
             repeats=dict(record.repeats),
         )
         self._got = Results(_values(record.grad_inputs))
@@ -150,7 +150,7 @@ def shapes_of(entries: Iterable[Entry | None]) -> tuple[tuple[tuple[int, ...], s
 
 
 def _values(entries: Sequence[Entry | None]) -> list[Array | None]:
-    return [entry and _value(entry) for entry in entries]
+    return [_value(entry) if entry else None for entry in entries]
 
 
 def _value(entry: Entry) -> Array:

@@ -74,9 +74,8 @@ class Nonfinite:
         for entry in _nonfinite(entries):
             known = [self._by_record[id] for id in entry.producer_ids if id in self._by_record]
             # A write through an alias hides the producer. The births still at large are then the likeliest.
-            births = frozenset().union(
-                *known or [[birth for birth in self._by_line.values() if birth.carriers]]
-            )
+            at_large = frozenset(birth for birth in self._by_line.values() if birth.carriers)
+            births = frozenset[Birth]().union(*known) if known else at_large
             taint |= Taint(births, bool(entry.nan_count), bool(entry.inf_count))
         return taint
 

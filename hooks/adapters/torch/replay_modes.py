@@ -14,6 +14,9 @@ NOISE_SOURCE = torch.Generator()
 
 
 class _Mode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Nothing is compiled in the reference process, and importing the compiler takes seconds."""

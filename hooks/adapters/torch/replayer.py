@@ -101,7 +101,7 @@ def _run(function: Callable[..., Any], call: OpCall, device: str, wide: bool) ->
             None if gradient is None else TENSORS.from_numpy(gradient).to(device, output.dtype)
             for output, gradient in zip(outputs, call.grad_outputs, strict=True)
         ]
-        end = _Weighed.apply(weights, *outputs)
+        end = _Weighed.apply(weights, *outputs)  # type: ignore[no-untyped-call]
     found = (
         torch.autograd.grad(end, [*asked.values()], allow_unused=True) if asked and end.requires_grad else ()
     )
