@@ -39,7 +39,7 @@ class Backward:
         self.repeats: Mapping[int, int] = forward.repeats
         """The repeated inputs whose shares can't be told apart."""
         self.reads_early = op.kind != "builtin" or recorder.sink_watches
-        """Whether the outputs' gradients must be taken before the op's backward runs, which may change them."""
+        """Whether to take the outputs' gradients before the op's backward runs, which may change them."""
         self.hides_inside = op.kind == "custom" and not op.shows_inside
         self._interceptor = interceptor
         self._inputs, self._outputs = inputs, outputs

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
 from opscope.hooks.filters import Filters
 from opscope.hooks.record import Record
@@ -45,8 +45,7 @@ def capture(
             sink: Sink = _InMemory(trace, records, tensors)
         else:
             file = stack.enter_context(new_file(path))
-            written = os.path.abspath(path)
-            stack.callback(lambda: file.tell() and trace._open(written))  # After an exception too.
+            stack.callback(_open_if_begun, trace, file, os.path.abspath(path))  # After an exception too.
             sink = stack.enter_context(TraceWriter(write_to(file), values=tensors))
         trace._recorder = stack.enter_context(Recorder(sink, filters))
         try:
@@ -71,6 +70,11 @@ def resume() -> None:
     """As `trace.resume()`, for code that has no trace at hand. Outside a capture, nothing."""
     if recorder := own_recorder():
         recorder.resume()
+
+
+def _open_if_begun(trace: Trace, file: BinaryIO, path: str) -> None:
+    if file.tell():
+        trace._open(path)
 
 
 class _InMemory(Sink):

@@ -1,7 +1,8 @@
 """Reads tensors into entries.
 
 Nothing but its bytes proves that a tensor is unchanged: kernels, NumPy and raw pointers all write without
-telling the framework. So a tensor on the host is hashed each time, and the hash finds its earlier summary.
+telling the framework. So a tensor on the host is read each time: summarised, if that takes one pass, or else
+hashed, to find its earlier summary.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from opscope.hooks.arrays import raw_bytes
 from opscope.hooks.dtypes import numpy_dtype
 from opscope.hooks.record import Entry, Summary, content_id, memory_order
 from opscope.hooks.sink import Sink
-from opscope.hooks.summary import BLOCK, Batches, known, summarize
+from opscope.hooks.summary import BLOCK, summarize, summarize_quickly
 
 _REMEMBERED = 1 << 14
 
@@ -27,9 +28,8 @@ class Reader:
     def __init__(self, sink: Sink, note: Callable[[str], None]) -> None:
         self._sink = sink
         self._note = note
-        self._batches = Batches()
         self._summaries, self._values = sink.summaries, sink.values
-        self._known: dict[Hashable, Callable[[], Summary]] = {}
+        self._known: dict[Hashable, Summary] = {}
         self.accelerator: str | None = None
         """The device of the latest tensor that was not on the host."""
 
@@ -40,7 +40,7 @@ class Reader:
             if self._values:
                 self._keep(entry, data)
             if self._summaries:
-                self._summarize(entry, data)
+                entry._summary = summarize_quickly(data, entry.dtype) or self._recall(data, entry.dtype)
         elif entry.device == "cpu" or not self._read_on_device(interceptor, tensor, entry):
             self._read_array(interceptor, tensor, entry)
         return entry
@@ -51,23 +51,11 @@ class Reader:
         array = interceptor.host_array(tensor) if entry.device == "cpu" else None
         if array is None:
             return interceptor.version(tensor)
-        return content_id(entry.dtype, _bytes_of(array.transpose(memory_order(entry.strides))))
-
-    def finish(self) -> None:
-        """Computes the summaries that are still owed."""
-        self._batches.finish()
-        self._known.clear()
+        return content_id(entry.dtype, _bytes_of(_as_in_memory(array, entry)))
 
     def _keep(self, entry: Entry, data: memoryview) -> None:
         elements = np.frombuffer(data, numpy_dtype(entry.dtype))
         entry._stored = self._sink.keep(content_id(entry.dtype, data), elements)
-
-    def _summarize(self, entry: Entry, data: memoryview) -> None:
-        """`data` is in row-major order."""
-        key = entry._stored.id if entry._stored else (xxh3_128_digest(data), entry.dtype)
-        entry._summary = self._known.get(key) or self._remember(
-            key, self._batches.summarize(data, entry.dtype)
-        )
 
     def _read_array(self, interceptor: Interceptor, tensor: Any, entry: Entry) -> None:
         if not (self._values or self._summaries):
@@ -77,30 +65,26 @@ class Reader:
             if entry.device != "meta":
                 self._note(f"{interceptor.kind_of(tensor)} tensors have no summaries or values")
             return
-        in_order = array.flags.c_contiguous
-        if self._summaries and not in_order:
-            self._summarize_out_of_order(entry, array)
         if self._values:
-            self._keep(entry, _bytes_of(array.transpose(memory_order(entry.strides))))
-        if self._summaries and in_order:
-            self._summarize(entry, raw_bytes(array))
-
-    def _summarize_out_of_order(self, entry: Entry, array: NDArray[Any]) -> None:
-        if array.size <= BLOCK:
-            self._summarize(entry, _bytes_of(array))
+            self._keep(entry, _bytes_of(_as_in_memory(array, entry)))
+        if not self._summaries:
             return
-        elements = array.transpose(memory_order(entry.strides))
-        if elements.flags.c_contiguous:
-            key = (xxh3_128_digest(raw_bytes(elements)), entry.dtype, entry.shape, entry.strides)
-            entry._summary = self._known.get(key) or self._remember(key, known(summarize(array)))
+        if array.flags.c_contiguous or array.size <= BLOCK:
+            data = _bytes_of(array)
+            entry._summary = summarize_quickly(data, entry.dtype) or self._recall(data, entry.dtype)
+        elif (in_memory := _as_in_memory(array, entry)).flags.c_contiguous:
+            entry._summary = self._recall(raw_bytes(in_memory), entry.dtype, array)
         else:  # A copy to hash would cost as much as the summary.
-            entry._summary = known(summarize(array))
+            entry._summary = summarize(array)
 
-    def _remember(self, key: Hashable, summary: Callable[[], Summary]) -> Callable[[], Summary]:
-        if len(self._known) >= _REMEMBERED:
-            self._known.clear()
-        self._known[key] = summary
-        return summary
+    def _recall(self, data: memoryview, dtype: str, view: NDArray[Any] | None = None) -> Summary:
+        """The summary of the elements in `data`, or of a `view` of them in another order."""
+        key = (xxh3_128_digest(data), dtype, None if view is None else (view.shape, view.strides))
+        if key not in self._known:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            self._known[key] = summarize(np.frombuffer(data, numpy_dtype(dtype)) if view is None else view)
+        return self._known[key]
 
     def _read_on_device(self, interceptor: Interceptor, tensor: Any, entry: Entry) -> bool:
         if entry.device != "meta":
@@ -110,6 +94,10 @@ class Reader:
         if self._values:
             entry._stored = interceptor.copy_from_device(tensor)
         return bool(entry._summary or entry._stored)
+
+
+def _as_in_memory(array: NDArray[Any], entry: Entry) -> NDArray[Any]:
+    return array.transpose(memory_order(entry.strides))
 
 
 def _bytes_of(array: NDArray[Any]) -> memoryview:

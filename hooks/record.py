@@ -68,36 +68,37 @@ class Entry:
     """The name of the record that made it. For a gradient that is a sum, of the last one to add to it."""
     producer_ids: tuple[int, ...] = ()
     """The `id` of that record, and of each other one that added to a gradient."""
-    _summary: Callable[[], Summary] | None = None
+    _summary: Summary | Callable[[], Summary] | None = None
+    """A function while it is on its way from a device."""
     _stored: Stored | None = None
 
     @property
     def summary(self) -> Summary | None:
-        return self._summary() if self._summary else None
+        return self._summary() if callable(self._summary) else self._summary
 
     @property
     def min(self) -> float | None:
-        return self._summary().min if self._summary else None
+        return summary.min if (summary := self.summary) else None
 
     @property
     def max(self) -> float | None:
-        return self._summary().max if self._summary else None
+        return summary.max if (summary := self.summary) else None
 
     @property
     def mean(self) -> float | None:
-        return self._summary().mean if self._summary else None
+        return summary.mean if (summary := self.summary) else None
 
     @property
     def norm(self) -> float | None:
-        return self._summary().norm if self._summary else None
+        return summary.norm if (summary := self.summary) else None
 
     @property
     def nan_count(self) -> int | None:
-        return self._summary().nan_count if self._summary else None
+        return summary.nan_count if (summary := self.summary) else None
 
     @property
     def inf_count(self) -> int | None:
-        return self._summary().inf_count if self._summary else None
+        return summary.inf_count if (summary := self.summary) else None
 
     @property
     def content_id(self) -> str | None:
@@ -115,7 +116,9 @@ class Entry:
     def __repr__(self) -> str:
         text = f"{self.dtype}{list(self.shape)}"
         if summary := self.summary:
-            text += f" min={summary.min:.4g} max={summary.max:.4g} mean={summary.mean:.4g} norm={summary.norm:.4g}"
+            text += "".join(
+                f" {name}={getattr(summary, name):.4g}" for name in ("min", "max", "mean", "norm")
+            )
             text += f" nan={summary.nan_count}" * bool(summary.nan_count)
             text += f" inf={summary.inf_count}" * bool(summary.inf_count)
         return f"<{text}>"

@@ -130,7 +130,6 @@ class Recorder:
                 self._switch()
                 del _running[get_ident()]
         self.origins.clear()
-        self.reader.finish()
         self._note_steps_never_reached()
         self.sink.describe(self.header)
 
@@ -288,7 +287,7 @@ class Recorder:
 
 @contextmanager
 def _fewer_collections() -> Iterator[None]:
-    """Python counts allocations to time its garbage collections, and ours would set off twenty times as many."""
+    """Python times its garbage collections by counting allocations, and a capture makes very many."""
     usual = gc.get_threshold()
     raised = (_ALLOCATIONS_PER_COLLECTION, *usual[1:])
     is_ours = 0 < usual[0] < raised[0]

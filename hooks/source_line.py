@@ -32,7 +32,7 @@ class SourceLines:
         self._is_users.clear()
 
     def innermost(self, depth: int) -> tuple[str, int]:
-        """The innermost line outside the frameworks, opscope and the standard library, from `depth` outward."""
+        """From `depth` outward, the first line outside the frameworks, opscope and the standard library."""
         frame: FrameType | None = sys._getframe(depth + 1)
         known = self._is_users
         while frame is not None:

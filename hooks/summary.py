@@ -10,17 +10,22 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from opscope.hooks.dtypes import numpy_dtype
 from opscope.hooks.record import Summary
 
+try:
+    from opscope.hooks.one_pass import figures_of as _in_one_pass
+except ImportError:  # It was installed where there is no C compiler.
+    _in_one_pass = None  # type: ignore[assignment]
+
 Array = NDArray[Any]
+Figures = tuple[float, float, float, float, Sequence[float]]
+"""Of some whole blocks: the least and greatest element, the sum, the sum of squares and the sketch."""
 
 PROJECTIONS = 8
 COLUMNS = 272  # 16 x 17: rows stay aligned, and one channel of a usual width falls in many columns.
@@ -29,8 +34,6 @@ BLOCK = ROWS * COLUMNS
 BLOCK_WEIGHTS = 4093  # They repeat after this many blocks.
 
 _CHUNK = 6 * BLOCK  # Stays in a core's cache from the first pass to the last.
-_BATCH_BYTES = 1 << 18
-_MOST_WAITING_BYTES = 1 << 23
 _LEAST_SAFE = 1e-12  # The squares of smaller float32 numbers lose digits.
 EMPTY = Summary(math.nan, math.nan, math.nan, 0.0, 0, 0, (0.0,) * PROJECTIONS)
 
@@ -64,112 +67,22 @@ def summarize(array: Array) -> Summary:
     if not array.size:
         return EMPTY
     with np.errstate(all="ignore"):
-        summary = _summarize_finite(_chunks(array), array.size)
-        return summary if _is_plain(summary.min, summary.max, summary.norm) else _summarize_with_care(array)
+        return _if_plain(_figures(_chunks(array)), array.size) or _summarize_with_care(array)
 
 
-class Batches:
-    """Summarises small arrays many at a time, since a NumPy call costs more than a pass over one."""
-
-    def __init__(self) -> None:
-        self._open: dict[tuple[int, str], _Batch] = {}
-        self._bytes = 0
-
-    def summarize(self, data: memoryview, dtype: str) -> Callable[[], Summary]:
-        """Takes elements in row-major order as they are now, and gives a function that returns their summary."""
-        length = len(data)
-        batch = self._open.get((length, dtype))
-        if batch is None:
-            elements = np.frombuffer(data, numpy_dtype(dtype))
-            if not 0 < elements.size <= BLOCK or elements.dtype.kind == "c" or elements.dtype.names:
-                return known(summarize(elements))
-            batch = self._open[length, dtype] = _Batch(elements.size, elements.dtype)
-        later = _Later()
-        later.batch = batch
-        batch.waiting.append((later, data.tobytes()))
-        self._bytes += length + COLUMNS * 4
-        if len(batch.waiting) * length > _BATCH_BYTES:
-            self._open.pop((length, dtype)).compute()
-        elif self._bytes > _MOST_WAITING_BYTES:
-            self.finish()
-        return later
-
-    def finish(self) -> None:
-        batches, self._open, self._bytes = self._open, {}, 0
-        for batch in batches.values():
-            batch.compute()
+def summarize_quickly(data: memoryview, dtype: str) -> Summary | None:
+    """The summary of elements in row-major order, if it costs no more than a hash of them would."""
+    if dtype != "float32" or _in_one_pass is None:
+        return None
+    return _if_plain(_in_one_pass(data, 0, _packed_weights()), len(data) // 4)
 
 
-def known(summary: Summary) -> Callable[[], Summary]:
-    return lambda: summary
-
-
-class _Batch:
-    """Arrays of one size and dtype. One thread may add while another computes."""
-
-    def __init__(self, size: int, dtype: np.dtype[Any]) -> None:
-        self.waiting: list[tuple[_Later, bytes]] = []
-        self._size, self._dtype = size, dtype
-        self._lock = threading.Lock()
-
-    def compute(self) -> None:
-        with self._lock, np.errstate(all="ignore"):
-            if not self.waiting:
-                return
-            asked, pieces = zip(*self.waiting[:], strict=True)
-            padding = bytes(-self._size % COLUMNS * self._dtype.itemsize)
-            rows = _widened(np.frombuffer(padding.join((*pieces, b"")), self._dtype)).reshape(len(asked), -1)
-            elements = rows[:, : self._size]
-            squares, sums, columns = _products(rows)
-            # One product per array, so that its summary does not depend on its company.
-            sketches = (columns[:, None] @ weights().column)[:, 0] * weights().block[0]
-            lows, highs = np.minimum.reduce(elements, 1), np.maximum.reduce(elements, 1)
-            means, norms = np.add.reduce(sums, 1, np.float64) / self._size, np.sqrt(squares, dtype=np.float64)
-            figures = zip(*(each.tolist() for each in (lows, highs, means, norms, sketches)), strict=True)
-            for index, (low, high, mean, norm, sketch) in enumerate(figures):
-                later = asked[index]
-                if _is_plain(low, high, norm):
-                    later.summary = Summary(low, high, mean, norm, 0, 0, tuple(sketch))
-                else:
-                    later.summary = _summarize_with_care(elements[index])
-                later.batch = None
-            del self.waiting[: len(asked)]
-
-
-class _Later:
-    __slots__ = ("batch", "summary")
-
-    batch: _Batch | None
-    summary: Summary
-
-    def __call__(self) -> Summary:
-        if batch := self.batch:
-            batch.compute()
-        return self.summary
-
-
-def _is_plain(low: float, high: float, norm: float) -> bool:
-    """Whether the quick passes met no NaN, Inf, overflow or underflow."""
-    return norm < math.inf and (high > _LEAST_SAFE or low < -_LEAST_SAFE or low == high == 0)
-
-
-def _summarize_finite(chunks: Iterable[Array], count: int) -> Summary:
-    low, high = math.inf, -math.inf
-    parts = []
-    for chunk in chunks:
-        whole = chunk.size - chunk.size % BLOCK
-        if whole:
-            parts.append(_products(chunk[:whole].reshape(-1, BLOCK)))
-        if rest := chunk.size - whole:
-            last = np.zeros((1, rest + -rest % COLUMNS), chunk.dtype)
-            last[0, :rest] = chunk[whole:]
-            parts.append(_products(last))
-        low, high = min(low, np.minimum.reduce(chunk)), max(high, np.maximum.reduce(chunk))
-    squares, sums, columns = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
-    per_block = weights().block.take(np.arange(len(columns)), axis=0, mode="wrap")
-    sketch = np.add.reduce(columns @ weights().column * per_block)
-    mean, norm = float(np.add.reduce(sums, None, np.float64)) / count, math.sqrt(sum(squares.tolist()))
-    return Summary(float(low), float(high), mean, norm, 0, 0, tuple(sketch.tolist()))
+def _if_plain(figures: Figures, count: int) -> Summary | None:
+    """None if the passes met a NaN, an Inf, an overflow or an underflow."""
+    low, high, total, squares, sketch = figures
+    if squares < math.inf and (high > _LEAST_SAFE or low < -_LEAST_SAFE or low == high == 0):
+        return Summary(low, high, total / count, math.sqrt(squares), 0, 0, sketch)
+    return None
 
 
 def _summarize_with_care(array: Array) -> Summary:
@@ -186,16 +99,36 @@ def _summarize_with_care(array: Array) -> Summary:
         return EMPTY._replace(nan_count=nans, inf_count=infs)
     scale = math.ldexp(1.0, math.frexp(max(high, -low))[1] - 1)
     chunks = (np.where(np.isfinite(chunk), chunk, 0).astype(np.float64) / scale for chunk in _chunks(array))
-    scaled = _summarize_finite(chunks, array.size - nans - infs)
-    sketch = tuple(each * scale for each in scaled.sketch)
-    return Summary(low, high, scaled.mean * scale, scaled.norm * scale, nans, infs, sketch)
+    _, _, total, squares, sketch = _figures(chunks)
+    mean, norm = total / (array.size - nans - infs) * scale, math.sqrt(squares) * scale
+    return Summary(low, high, mean, norm, nans, infs, tuple(each * scale for each in sketch))
 
 
-def _products(blocks: Array) -> tuple[Array, Array, Array]:
-    """For each block of whole rows: its sum of squares, and its plain and its weighted column sums."""
-    grid = blocks.reshape(len(blocks), -1, COLUMNS)
-    ones, row = _row_weights(blocks.dtype, grid.shape[1])
-    return (blocks[:, None] @ blocks[:, :, None]).ravel(), ones @ grid, row @ grid
+def _figures(chunks: Iterable[Array]) -> Figures:
+    parts = [_figures_of_chunk(chunk, number * _CHUNK // BLOCK) for number, chunk in enumerate(chunks)]
+    lows, highs, totals, squares, sketches = zip(*parts, strict=True)
+    return min(lows), max(highs), sum(totals), sum(squares), tuple(map(sum, zip(*sketches, strict=True)))
+
+
+def _figures_of_chunk(chunk: Array, first_block: int) -> Figures:
+    if chunk.dtype == np.float32 and _in_one_pass is not None:
+        return _in_one_pass(chunk, first_block, _packed_weights())
+    low, high = float(np.minimum.reduce(chunk)), float(np.maximum.reduce(chunk))
+    rows = min(ROWS, -(-chunk.size // COLUMNS))
+    if missing := -chunk.size % (rows * COLUMNS):
+        chunk = np.concatenate([chunk, np.zeros(missing, chunk.dtype)])
+    grid, blocks = chunk.reshape(-1, rows, COLUMNS), chunk.reshape(-1, 1, rows * COLUMNS)
+    ones, row = _row_weights(chunk.dtype, rows)
+    per_block = weights().block[np.arange(first_block, first_block + len(grid)) % BLOCK_WEIGHTS]
+    sketch = np.add.reduce(row @ grid @ weights().column * per_block)
+    total = np.add.reduce(ones @ grid, None, np.float64)
+    squares = np.add.reduce(blocks @ blocks.swapaxes(1, 2), None, np.float64)
+    return low, high, float(total), float(squares), sketch.tolist()
+
+
+@functools.cache
+def _packed_weights() -> bytes:
+    return b"".join(each.tobytes() for each in weights())
 
 
 @functools.cache

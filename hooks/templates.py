@@ -42,7 +42,7 @@ class Templates:
         return self._by_type[kind]
 
     def leading(self, framework: str | None, found: Found) -> Interceptor:
-        """The interceptor of `framework`. With None, that of the tensors, where NumPy gives way to any other."""
+        """The interceptor of `framework`. With None, the tensors', where NumPy gives way to any other."""
         if framework is not None:
             return self._by_name[framework]
         plain = self.interceptors[0]

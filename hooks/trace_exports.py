@@ -74,7 +74,7 @@ def to_safetensors(trace: Trace, path: str | os.PathLike[str]) -> None:
 
 
 def _form(entry: Entry) -> tuple[str, list[int]]:
-    """A dtype that the format lacks is written as its parts: a last axis of real and imaginary, or of bytes."""
+    """A dtype that the format lacks gets a last axis: of real and imaginary parts, or of bytes."""
     if entry.dtype in _SAFETENSORS_DTYPES:
         return entry.dtype, list(entry.shape)
     if entry.dtype == "complex128":

@@ -91,8 +91,7 @@ def record_from_data(data: Any, stored_at: Callable[[int, str, Entry], Stored]) 
         )
         if packed is not None:
             figures = _SUMMARY.unpack(packed)
-            summary = Summary(*figures[:6], figures[6:])  # type: ignore[call-arg]
-            made._summary = lambda: summary
+            made._summary = Summary._make((*figures[:6], figures[6:]))
         if place is not None:
             check(place, [(int,), (str,)])
             made._stored = stored_at(place[0], place[1], made)

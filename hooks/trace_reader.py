@@ -98,7 +98,7 @@ class TraceFile(Sequence[Record]):
         _, version = form.START.unpack(start)
         if version != form.VERSION:
             raise ValueError(
-                f"{self._path} is a trace of version {version}, and this opscope reads version {form.VERSION}. "
+                f"{self._path} is a trace of version {version}, and this opscope reads {form.VERSION}. "
                 "Upgrade opscope."
             )
 

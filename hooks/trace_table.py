@@ -44,7 +44,7 @@ def rows(record: Record, *, everything: bool = False) -> Iterator[Row]:
     ]
     source = f"{os.path.basename(record.file)}:{record.line}" if record.file else ""
     start = (str(record.step), record.name, record.module, source)
-    remarks = [record.error and f"raised {record.error}", record.caveat, record.recomputed and "in backward"]
+    remarks = [record.error and f"raised {record.error}", record.caveat, "in backward" * record.recomputed]
     if everything:
         remarks += [
             f"{key}={value!r}" if isinstance(key, str) else repr(value)

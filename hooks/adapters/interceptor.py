@@ -81,11 +81,11 @@ class Interceptor(Part, ABC):
         return nullcontext()
 
     def unseen(self) -> AbstractContextManager[object]:
-        """Inside it, this thread's ops bypass the interception. Only a speed-up: `Recorder.call` ignores them."""
+        """Inside it, this thread's ops bypass the interception, which would only pass them by."""
         return nullcontext()
 
     def works_for(self, recorder: Recorder) -> bool:
-        """Whether this thread is one of the framework's own, running a backward pass of `recorder`'s thread."""
+        """Whether this thread is the framework's own, running a backward pass of `recorder`'s thread."""
         return False
 
     def constant(self, value: Any) -> Constant | None:

@@ -49,7 +49,7 @@ def ratio(timed, plain):
 
 
 def with_summaries(model):
-    with capture():  # Leaving computes the summaries that were put off.
+    with capture():
         step(model)
 
 
@@ -162,9 +162,8 @@ def one_record(path):
     before = psutil.Process().io_counters().read_chars
     took = seconds(lambda: Trace.load(path)["add.300.forward"].outputs[0].value)
     read = psutil.Process().io_counters().read_chars - before
-    print(
-        f"One 4.2 MB value of a {path.stat().st_size / 1e9:.1f} GB trace: {took * 1000:.1f} ms, {read / 1e6:.1f} MB read"
-    )
+    size = path.stat().st_size / 1e9
+    print(f"One 4.2 MB value of a {size:.1f} GB trace: {took * 1000:.1f} ms, {read / 1e6:.1f} MB read")
 
 
 def main():

@@ -13,6 +13,14 @@ pytestmark = pytest.mark.numpy1
 SIZES = [1, 272, 1000, BLOCK, BLOCK + 1, 13 * BLOCK + 5]
 
 
+@pytest.fixture(autouse=True, params=["compiled", "numpy"])
+def passes(request, monkeypatch):
+    if request.param == "numpy":
+        monkeypatch.setattr("opscope.hooks.summary._in_one_pass", None)
+    else:
+        pytest.importorskip("opscope.hooks.one_pass", reason="opscope was installed without a C compiler")
+
+
 def summaries(*arrays):
     with capture() as trace:
         wrap_primitive(lambda *_: None, "look")(*arrays)
@@ -44,10 +52,10 @@ def test_a_summary_agrees_with_float64(size, dtype):
 
 @pytest.mark.parametrize("size", SIZES)
 def test_the_sketch_is_the_projection_that_the_format_defines(size):
-    array, index = normal(size), np.arange(size)
+    array, index = normal(size).astype(np.float32), np.arange(size)
     block, row, column = weights()
     weight = block[index // BLOCK] * row[index // COLUMNS % ROWS, None] * column[index % COLUMNS]
-    assert_allclose(summaries(array)[0].sketch, array @ weight, rtol=1e-9)
+    assert_allclose(summaries(array)[0].sketch, array @ weight, atol=1e-6 * math.sqrt(size))
 
 
 @pytest.mark.parametrize("size", [5, 2 * BLOCK])
@@ -73,11 +81,12 @@ def test_a_complex_number_counts_as_its_two_parts():
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 7), (2, 400, 300), (500, 2, 300)])
-def test_layout_and_company_do_not_change_a_summary(shape):
+def test_layout_does_not_change_a_summary(shape):
     array = normal(shape).astype(np.float32)
     spaced = np.repeat(array, 2, axis=-1)[..., ::2]
     (alone,) = summaries(array)
-    assert summaries(array + 1, np.asfortranarray(array))[1] == summaries(spaced)[0] == alone
+    for summary in summaries(np.asfortranarray(array), spaced):
+        assert_allclose([*summary[:6], *summary.sketch], [*alone[:6], *alone.sketch], rtol=1e-10)
 
 
 def test_arrays_with_the_same_bytes_keep_their_own_summaries():

@@ -121,7 +121,7 @@ def _kernel(overload: Any, name: str) -> Callable[..., Any]:
 
 
 def _settings(given: dict[str, Any]) -> dict[str, Any]:
-    settings = {name: given[name] for name in ("root_rank", "src", "dst") if name in given}
+    settings: dict[str, Any] = {name: given[name] for name in ("root_rank", "src", "dst") if name in given}
     if "reduce_op" in given:
         settings["op"] = _REDUCTIONS[given["reduce_op"].op()]
     return settings
@@ -129,7 +129,7 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
 
 def _await(result: Any, tensors: Any, asynchronous: bool, recorder: Recorder) -> None:
     boxed = result[-1] if isinstance(result, tuple) else result
-    work = None if boxed is None else torch.distributed.Work.unbox(boxed)  # type: ignore[attr-defined]
+    work = None if boxed is None else torch.distributed.Work.unbox(boxed)
     if work is None:  # It was queued on the current stream.
         return
     # On an accelerator, waiting only orders two streams.

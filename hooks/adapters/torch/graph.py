@@ -25,7 +25,7 @@ _SHARED_BASE = "it changed a view of another of its inputs in place"
 
 _Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _next_sequence_number = torch._C._autograd._get_sequence_nr
-_queue_callback = torch.autograd.Variable._execution_engine.queue_callback  # type: ignore[attr-defined]
+_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
 class Inputs:
@@ -161,7 +161,7 @@ class _Graph(boundary.Graph):
     """Tensors that count the writes to the outputs' memory, with their counts as the call returned."""
 
     key = id  # type: ignore[assignment]
-    quiet = torch._C.DisableTorchFunction  # type: ignore[assignment]
+    quiet = torch._C.DisableTorchFunction
 
     def __init__(self, first: int, hides_inside: bool) -> None:
         self.first = first

@@ -110,7 +110,7 @@ class TorchInterceptor(Interceptor):
     def intercept(self, recorder: Recorder) -> AbstractContextManager[object]:
         return mode.intercept(recorder)
 
-    unseen = torch._C.DisableTorchFunction  # type: ignore[assignment]
+    unseen = torch._C.DisableTorchFunction
 
     def works_for(self, recorder: Recorder) -> bool:
         return mode.has_mode(recorder)
@@ -127,7 +127,7 @@ class TorchInterceptor(Interceptor):
         return _descendants(module, "", {id(module)})
 
     before_call = staticmethod(graph.before_call)  # type: ignore[assignment]
-    watch_backward = staticmethod(graph.watch_backward)  # type: ignore[assignment]
+    watch_backward = staticmethod(graph.watch_backward)
 
     def in_backward(self) -> bool:
         return bool(torch._C._current_graph_task_id() >= 0)
