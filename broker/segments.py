@@ -12,16 +12,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
-import sys
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
+
+from opscope.broker import memfd
 
 _MOST_SHARED = 96  # Each takes two descriptors, and many systems allow a process only 1,024.
 _IDLE_SECONDS = 5.0
@@ -45,7 +45,7 @@ class Segment:
 
     def __init__(self, capacity: int, shared: bool) -> None:
         self.idle_since = 0.0
-        if shared and sys.platform == "linux":
+        if shared:
             with contextlib.suppress(OSError):
                 self.memory = self._share(capacity)
                 return
@@ -53,12 +53,10 @@ class Segment:
 
     def _share(self, capacity: int) -> mmap.mmap:
         name = f"opscope-{os.urandom(16).hex()}"
-        descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = memfd.create(name)
         close = weakref.finalize(self, os.close, descriptor)
         close.atexit = False
-        os.ftruncate(descriptor, capacity)
-        # Touching a page past a file's end is a SIGBUS, so nobody may be able to shrink it.
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        memfd.fix_size(descriptor, capacity)
         memory = mmap.mmap(descriptor, capacity)
         self.handle = os.getpid(), descriptor, name
         return memory
@@ -69,9 +67,8 @@ def private_memory(size: int) -> mmap.mmap:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot allocate {size:,} bytes for a transfer: {error.strerror}") from None
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)  # Filling it is then several times quicker.
+    with contextlib.suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # Filling it is then several times quicker.
     return memory
 
 
@@ -188,7 +185,7 @@ def _map(pid: int, number: int, name: str, private: bool) -> mmap.mmap | None:
             # The descriptor may have been reused between the look and the open.
             if os.readlink(f"/proc/self/fd/{file.fileno()}") != expected:
                 return None
-            if not fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            if not memfd.has_fixed_size(file.fileno()):
                 return None
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
     except (OSError, ValueError):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import struct
-import sys
 import tempfile
+
+from opscope.broker import memfd
 
 _PROGRESS = struct.Struct(
     "<q??"
@@ -56,7 +58,7 @@ class Logbook:
 
 
 def _unnamed_file() -> int:
-    if sys.platform == "linux":
-        return os.memfd_create("logbook")  # A full disk cannot stop it.
+    with contextlib.suppress(OSError):
+        return memfd.create("logbook")  # A full disk cannot stop it.
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
