@@ -35,10 +35,14 @@ def test_very_short_calls_are_timed_in_blocks(client):
 def test_every_repeat_sees_the_inputs_as_they_were_given(client):
     held = np.ones(3)
 
+    def change_held():
+        assert held.tolist() == [1, 1, 1]
+        held[:] = 0
+
     def changes_everything(array, nested, *, words):
         assert (array.tolist(), nested["deep"][0].tolist(), words) == ([1, 2], [0], ["b", "a"])
-        assert held.tolist() == [1, 1, 1]
-        for changed in (array, nested.pop("deep")[0], held):
+        change_held()
+        for changed in (array, nested.pop("deep")[0]):
             changed += 1
         words.sort()
         return array

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from opscope.hooks.adapters import in_use
 from opscope.hooks.adapters.tensors import tensors_of
 from opscope.hooks.adapters.timer import Saved, Timer
 from opscope.worker.job import Call
+from opscope.worker.libraries import is_library
 
 _ATOMS = (type(None), bool, int, float, str, bytes, type)
 
@@ -32,7 +34,7 @@ class Inputs:
             for value in _reach(arguments, _items)
             if isinstance(value, list | dict | set | bytearray)
         ]
-        for value in _reach([*arguments, call.function, *_captured(call.function)], _parts):
+        for value in _reach([*arguments, call.function], _parts):
             if (tensors := tensors_of(value)) and tensors.framework in timers:
                 self._saved += timers[tensors.framework].save(value)
 
@@ -63,7 +65,7 @@ class _SavedCollection:
             self._collection[:] = self._copy
 
 
-def _reach(roots: list[Any], inside: Any) -> Iterator[Any]:
+def _reach(roots: list[Any], inside: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
     seen: set[int] = set()
     waiting = list(roots)
     while waiting:
@@ -87,12 +89,15 @@ def _parts(value: Any) -> Iterable[Any]:
         return [value.__self__]
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
-    return [*_items(value), *getattr(value, "__dict__", {}).values()]
+    return [*_items(value), *getattr(value, "__dict__", {}).values(), *_captured(value)]
 
 
 def _captured(function: Any) -> list[Any]:
-    """The variables that a Python function uses and was not passed."""
-    if not inspect.isfunction(function):
+    """The variables that a function of the user's uses and was not passed."""
+    if not inspect.isfunction(function) or is_library(function.__code__.co_filename):
         return []
-    variables = inspect.getclosurevars(function)
-    return [*variables.nonlocals.values(), *variables.globals.values(), function.__defaults__]
+    found = [function.__defaults__, *map(function.__globals__.get, function.__code__.co_names)]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            found.append(cell.cell_contents)
+    return found
