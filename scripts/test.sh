@@ -12,7 +12,7 @@ case "${1:-}" in
     mindspore)
         shift
         use_environment .venv-mindspore "$TORCH" ".[mindspore,test]"
-        exec python -m pytest -m "mindspore or numpy1" "$@"
+        exec python -m pytest -m "(mindspore or numpy1) and not cluster" "$@"
         ;;
     cluster | manual)
         use_environment .venv "$TORCH" ".[dev]"

@@ -3,6 +3,7 @@
 import inspect
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import mindspore as ms
 import numpy as np
@@ -176,9 +177,15 @@ def region(x):
 )
 def test_a_jit_region_is_reported_as_not_seen(x, mode):
     compiled = ms.jit(region, capture_mode=mode)
-    with capture() as trace:
-        results = [compiled(x) for _ in range(2)]
-        x.cos()
+
+    def run():
+        with capture() as trace:
+            results = [compiled(x) for _ in range(2)]
+            x.cos()
+        return trace, results
+
+    with ThreadPoolExecutor() as pool:  # MindSpore's tracing fails on the frames of `python -m`.
+        trace, results = pool.submit(run).result()
     assert names(trace) == ["cos.0.forward"]
     assert any("region ran under ms.jit" in note and "not seen" in note for note in trace.notes)
     assert_allclose(results[1].asnumpy(), region(x).asnumpy(), rtol=1e-6)

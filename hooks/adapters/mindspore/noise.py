@@ -27,20 +27,16 @@ def run_with_noise(run: Callable[[OpCall], Results], call: OpCall, size: float) 
     # Seeded by the judge's jitter, so that the same call always gets the same verdict.
     generator = np.random.default_rng([zlib.crc32(array.tobytes()) for array in call.inputs])
 
-    def noisy(array: Any, axes: int | None = None) -> Any:
-        """With one factor for each index of the first `axes`."""
+    def noisy(array: Any) -> Any:
         if array is None or array.dtype.kind not in "fc":
             return array
-        factors = generator.choice((1 - size, 1 + size), array.shape[:axes])
-        return np.asarray((array.T * factors.T).T, array.dtype)
+        return np.asarray(array * generator.choice((1 - size, 1 + size), array.shape), array.dtype)
 
     def unpack(saved: Any) -> Any:
         return TENSORS.from_numpy(noisy(TENSORS.to_numpy(saved)))
 
-    if call.grad_outputs is None:
+    if not call.backward:
         results = run(call)
         return replace(results, outputs=[noisy(output) for output in results.outputs])
-    # A weight's gradient is summed term by term, so it keeps the rounding of each sample's partial sum.
-    by_sample = [noisy(gradient, axes=1) for gradient in call.grad_outputs]
     with ms.saved_tensors_hooks(ms.ops.stop_gradient, unpack):
-        return run(replace(call, grad_outputs=by_sample))
+        return run(call)
