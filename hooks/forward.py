@@ -72,7 +72,7 @@ class _Call:
         named = dict(zip(kwargs, templates.of_all(kwargs.values(), found), strict=True)) if kwargs else {}
         inputs = [tensor for _, tensor in found]
         self.recorder, self.op, self.found = recorder, op, found
-        self.live = LiveCall(function, args, kwargs, inputs, [], op.reference)
+        self.live = tuple.__new__(LiveCall, (function, args, kwargs, inputs, [], op.reference))
         interceptor = self.interceptor = templates.leading(op.framework, found)
         path, module_type = recorder.modules.running[-1]
         file, line = recorder.source_lines.innermost(3)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -44,6 +44,19 @@ class ModulePaths:
             path = next((each for each in known.paths if each.startswith(f"{parent}.")), path)
         # A module that no model holds, such as a loss made on the spot, counts as part of its caller.
         return Place(path or parent, type(module).__name__)
+
+    def pinned(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, made to count as part of the module that runs now, whenever it is called."""
+        place = self.running[-1]
+
+        def in_place(*args: Any) -> Any:
+            self.running.append(place)
+            try:
+                return function(*args)
+            finally:
+                self.running.pop()
+
+        return in_place
 
     def _learn(self, interceptor: Interceptor, module: Any, owners: Iterable[Any]) -> None:
         for root in (*owners, module):

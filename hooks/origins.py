@@ -85,6 +85,9 @@ class Origins:
         if reference is not None and reference.origin.share_ids:
             self._tensors.set(gradient, Origin(*reference.origin.take_shares()))
 
+    def forget(self, tensor: Any) -> None:
+        self._tensors.references.pop(id(tensor), None)
+
     def clear(self) -> None:
         self._tensors.references.clear()
         self._written.references.clear()

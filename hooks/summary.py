@@ -81,7 +81,7 @@ def _if_plain(figures: Figures, count: int) -> Summary | None:
     """None if the passes met a NaN, an Inf, an overflow or an underflow."""
     low, high, total, squares, sketch = figures
     if squares < math.inf and (high > _LEAST_SAFE or low < -_LEAST_SAFE or low == high == 0):
-        return Summary(low, high, total / count, math.sqrt(squares), 0, 0, sketch)
+        return tuple.__new__(Summary, (low, high, total / count, math.sqrt(squares), 0, 0, sketch))
     return None
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, wraps
 from types import FrameType
 from typing import Any
+
+import torch
 
 from opscope.hooks.import_watch import when_imported
 from opscope.hooks.patch import Patch
@@ -33,7 +35,21 @@ _region = _Region()
 def step_aside() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(when_imported(_DYNAMO, lambda: stack.enter_context(_patch())))
+        stack.enter_context(_EXPORT)
         yield
+
+
+def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(export)
+    def export_unseen(*args: Any, **kwargs: Any) -> Any:
+        recorder = own_recorder()
+        with recorder.suspended("ops inside torch.export are not seen") if recorder else nullcontext():
+            return export(*args, **kwargs)
+
+    return export_unseen
+
+
+_EXPORT = Patch(torch.export, "export", _exporting)
 
 
 @cache

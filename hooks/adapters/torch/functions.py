@@ -34,14 +34,15 @@ class Ops(NamedTuple):
 
 
 _PASSIVE = frozenset(
-    """__array__ __array_wrap__ __bool__ __complex__ __contains__ __deepcopy__ __delete__ __dir__ __dlpack__
-    __dlpack_device__ __float__ __format__ __hash__ __index__ __int__ __len__ __reduce_ex__ __repr__ __set__
-    __setstate__ _has_compatible_shallow_copy_type _is_view _set_grad_enabled _typed_storage allclose
-    detach_ device dim dim_order element_size equal get_device has_names is_complex is_conj is_contiguous
-    is_floating_point is_inference is_neg is_nonzero is_pinned is_same_size is_shared is_signed item ndimension
-    nelement numel numpy record_stream register_hook register_post_accumulate_grad_hook requires_grad_
-    result_type retain_grad share_memory_ size storage storage_offset storage_type stride tolist
-    untyped_storage data_ptr""".split()  # noqa: SIM905
+    """__array__ __array_wrap__ __bool__ __complex__ __contains__ __deepcopy__ __delete__ __dir__
+    __dlpack__ __dlpack_device__ __float__ __format__ __hash__ __index__ __int__ __len__
+    __reduce_ex__ __repr__ __set__ __setstate__ _has_compatible_shallow_copy_type _is_view
+    _set_grad_enabled _typed_storage allclose data_ptr detach_ device dim dim_order element_size
+    equal get_device has_names is_complex is_conj is_contiguous is_floating_point is_inference
+    is_neg is_nonzero is_pinned is_same_size is_shared is_signed item ndimension nelement numel
+    numpy record_stream register_hook register_post_accumulate_grad_hook requires_grad_ result_type
+    retain_grad share_memory_ size storage storage_offset storage_type stride tolist untyped_storage
+    """.split()  # noqa: SIM905
 )
 _COMPOSITE = frozenset(
     """gaussian_nll_loss gumbel_softmax lobpcg local_response_norm lp_pool1d lp_pool2d lp_pool3d

@@ -7,13 +7,14 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import _StopRecomputationError
 
@@ -22,8 +23,9 @@ from opscope.hooks.adapters.torch import accelerator, collectives, compiled, gra
 from opscope.hooks.adapters.torch.precision import settings_in_force
 from opscope.hooks.arguments import Constant
 from opscope.hooks.dtypes import numpy_dtype
+from opscope.hooks.patch import Patch
 from opscope.hooks.record import Entry, Stored, Summary
-from opscope.hooks.recorder import Recorder
+from opscope.hooks.recorder import Recorder, own_recorder
 
 _STEP_IN_BACKWARD = "an optimizer's step inside a backward pass ends no step; call step() to end one"
 _CONSTANTS = {
@@ -47,10 +49,11 @@ class TorchInterceptor(Interceptor):
     folders = (os.path.dirname(torch.__file__),)
 
     def describe(self, tensor: Any) -> Entry:
-        try:
-            shape, strides = tuple(tensor.shape), tensor.stride()
-        except RuntimeError:  # A nested tensor has no one shape, and a compressed one has no strides.
-            shape, strides = () if tensor.is_nested else tuple(tensor.shape), ()
+        shape: tuple[int, ...] = ()
+        strides: tuple[int, ...] = ()
+        with suppress(RuntimeError):  # A nested or lazy tensor has no shape, and a compressed one no strides.
+            shape = tuple(tensor.shape)
+            strides = tensor.stride()
         if type(tensor) not in _STOCK_TYPES and not all(type(length) is int for length in shape + strides):
             shape, strides = tuple(length if type(length) is int else -1 for length in shape), ()
         device = "cpu" if tensor.is_cpu else str(tensor.device)
@@ -64,7 +67,7 @@ class TorchInterceptor(Interceptor):
             except (RuntimeError, NotImplementedError):
                 return self.describe(tensor), None
             entry = Entry(shape, strides, dtype, "cpu", tensor.requires_grad)
-            is_there = length and start > tensor.storage_offset() * _WIDEST_REAL
+            is_there = length and start > tensor.storage_offset() * _WIDEST_REAL  # Its storage may be gone.
             return entry, _MEMORY[start : start + length] if is_there else None
         return self.describe(tensor), None
 
@@ -101,7 +104,12 @@ class TorchInterceptor(Interceptor):
             elif recorder.on_own_thread and not _is_called_by_itself(sys._getframe(1)):
                 recorder.step()
 
-        with register_optimizer_step_post_hook(end_step), compiled.step_aside(), collectives.watch(recorder):
+        with (
+            register_optimizer_step_post_hook(end_step),
+            compiled.step_aside(),
+            collectives.watch(recorder),
+            _SWAP,
+        ):
             try:
                 yield
             finally:
@@ -179,7 +187,7 @@ def _layout(
 
 def _start(tensor: Any) -> int | None:
     """Where in `_MEMORY` a dense tensor starts. None if it has no memory of its own, or has given it up."""
-    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH or tensor.is_nested:
+    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH or tensor.is_nested or is_lazy(tensor):
         return None
     try:
         address: int = tensor.data_ptr()
@@ -210,4 +218,17 @@ def _is_called_by_itself(frame: FrameType) -> bool:
     return caller is not None
 
 
+def _letting_go(swap: Callable[..., None]) -> Callable[..., None]:
+    """PyTorch refuses to swap a tensor that is weakly referred to, as `Module.to` may ask it to."""
+
+    def swap_tensors(t1: Any, t2: Any) -> None:
+        if recorder := own_recorder():
+            recorder.origins.forget(t1)
+            recorder.origins.forget(t2)
+        swap(t1, t2)
+
+    return swap_tensors
+
+
+_SWAP = Patch(torch.utils, "swap_tensors", _letting_go)
 ADAPTER = TorchInterceptor()

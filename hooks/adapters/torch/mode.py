@@ -16,6 +16,7 @@ import torch
 from torch._C import _current_graph_task_id, _is_tracing
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils.checkpoint import CheckpointFunction
 
 from opscope.hooks.adapters import adapter
 from opscope.hooks.adapters.interceptor import Interceptor, Op
@@ -183,6 +184,8 @@ def _watching_functions(apply: Any) -> Any:
         function = apply.__get__(None, cls)
         recorder = running_recorder()
         path = f"{cls.__module__}.{cls.__qualname__}"
+        if recorder is not None and cls is CheckpointFunction:
+            args = (recorder.modules.pinned(args[0]), *args[1:])
         if recorder is None or path.startswith(_PLUMBING) or not _sees(recorder):
             return function(*args, **kwargs)
         op = Op(cls.__name__, f"{path}.apply", "torch", "custom", shows_inside=True)

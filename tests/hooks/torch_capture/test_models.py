@@ -216,3 +216,26 @@ def test_a_data_loaders_processes_do_not_write_to_the_trace(tmp_path):
             batch.sum()
     trace = Trace.load(tmp_path / "trace")
     assert (places(trace), trace.cut, trace.notes) == ([("sum", "")] * 2, False, [])
+
+
+def test_a_lazy_module_can_be_cast_and_called():
+    with capture() as trace:
+        nn.LazyLinear(2).double()(torch.ones(3, dtype=torch.float64))
+    assert [entry.shape for entry in trace["linear.0.forward"].inputs] == [(3,), (2, 3), (2,)]
+
+
+def test_a_checkpointed_function_is_recomputed_as_part_of_its_module():
+    class Block(nn.Module):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=True)
+
+    with capture(ops="sin") as trace:
+        nn.Sequential(Block())(torch.ones(1, requires_grad=True)).backward()
+    assert [record.module for record in trace] == ["0"] * 3
+
+
+def test_tensors_can_be_swapped():
+    with capture():
+        ones, zeros = torch.ones(1), torch.zeros(1)
+        torch.utils.swap_tensors(ones, zeros)
+    assert (ones.item(), zeros.item()) == (0, 1)
