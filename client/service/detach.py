@@ -27,7 +27,10 @@ def detach(serve: Callable[[Callable[[], None]], int], log_file: Path) -> int:
         os.write(tell, b".")
         os.close(tell)
 
-    return serve(ready)
+    try:
+        return serve(ready)
+    except KeyboardInterrupt:  # The parent has been told, and says so.
+        return 128 + signal.SIGINT
 
 
 def _wait_for(child: int, news: int) -> int:

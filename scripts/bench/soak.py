@@ -27,6 +27,7 @@ from opscope.client import BrokerLost, Client, WorkerCrashed
 
 IN_FLIGHT = 8
 LONGEST_WAIT = 120
+SETTLING = 3  # Seconds in which a restarted broker is still being joined.
 MOST_GROWTH = {"MiB": 16, "descriptors": 8}
 
 
@@ -47,7 +48,7 @@ def allows_retries(client):
     return client % 2 == 0
 
 
-def run_client(folder, me, count, progress, results):
+def run_client(folder, me, count, progress, allowed, results):
     outcomes, answers = collections.Counter(), bytearray(count)
     room = threading.Semaphore(IN_FLIGHT)
 
@@ -68,6 +69,8 @@ def run_client(folder, me, count, progress, results):
 
     client = Client(f"{folder}/cluster.json").options(retries=50 if allows_retries(me) else 0)
     for number in range(count):
+        while number > allowed.value * count:
+            time.sleep(0.01)
         if not room.acquire(timeout=LONGEST_WAIT):
             break
         data = np.full(50_000 if number % 100 == 0 else 4, number * 100 + me)
@@ -127,7 +130,7 @@ def sample(usage, **groups):
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 found = psutil.Process(process.pid)
-                if rss := found.memory_info().rss:
+                if (rss := found.memory_info().rss) and time.time() - found.create_time() > SETTLING:
                     usage[role, process.pid].append((rss / 2**20, found.num_fds()))
 
 
@@ -144,6 +147,7 @@ def growth(usage):
 def soak(options, folder):
     spawn = multiprocessing.get_context("spawn")
     progress, results = spawn.RawArray("q", options.clients), spawn.Queue()
+    allowed = spawn.RawValue("d")  # The share of its requests that a client may have sent.
     each = options.requests // options.clients
     kills, usage = collections.Counter(), collections.defaultdict(list)
     deadline = time.monotonic() + options.seconds
@@ -151,7 +155,7 @@ def soak(options, folder):
         while len(cluster.workers()) < options.devices and time.monotonic() < deadline:
             time.sleep(0.1)
         clients = [
-            spawn.Process(target=run_client, args=(folder, me, each, progress, results), daemon=True)
+            spawn.Process(target=run_client, args=(folder, me, each, progress, allowed, results), daemon=True)
             for me in range(options.clients)
         ]
         for client in clients:
@@ -160,12 +164,14 @@ def soak(options, folder):
         while any(client.is_alive() for client in clients):
             if time.monotonic() > deadline:
                 sys.exit(f"only {sum(progress):,} requests had ended after {options.seconds} s")
-            # The kills are spread over the first four fifths, since they have to wait for restarts.
-            share = min(1, sum(progress) / (0.8 * options.requests))
+            # The kills are spread evenly. They have to wait for restarts, so the clients wait for them.
+            share = sum(progress) / options.requests
             for kill, planned in plans.items():
-                if kills[kill] < int(share * planned):
+                if kills[kill] < min(planned, int(share * (planned + 2))):
                     kills[kill] += kill()
-            sample(usage, broker=[cluster.broker], supervisor=cluster.supervisors, client=clients)
+            allowed.value = min((kills[kill] + 2) / (planned + 2) for kill, planned in plans.items())
+            if all(progress):
+                sample(usage, broker=[cluster.broker], supervisor=cluster.supervisors, client=clients)
             time.sleep(0.03)
     outcomes = collections.Counter()
     for _ in clients:
@@ -195,8 +201,9 @@ def main():
     print(f"{time.monotonic() - began:.0f} s; workers killed {kills[0]} times, the broker {kills[1]} times")
     for name, count in {**outcomes, "rerun with retries": again[True], **faults}.items():
         print(f"{name:26}{count:>9,}")
-    for role, rise in rises.items():
-        print(f"growth of a {role:14}{rise[0]:>9.1f} MiB, {rise[1]:.0f} descriptors")
+    for role in ("broker", "supervisor", "client"):
+        shown = "{:9.1f} MiB, {:.0f} descriptors".format(*rises[role]) if role in rises else "not measured"
+        print(f"growth of a {role:14}{shown}")
     grew = any((rise > list(MOST_GROWTH.values())).any() for rise in rises.values())
     return int(any(faults.values()) or grew)
 

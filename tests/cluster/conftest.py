@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -60,15 +59,3 @@ def new_host(folder):
         pytest.skip("needs root, util-linux and iproute2")
     with contextlib.ExitStack() as stack:
         yield lambda **more: Host(stack, {**os.environ, "OPSCOPE_HOME": str(folder / "my home"), **more})
-
-
-@pytest.fixture(scope="session")
-def eventually():
-    def wait(condition, seconds=60):
-        deadline = time.monotonic() + seconds
-        while not (value := condition()):
-            assert time.monotonic() < deadline, "it never happened"
-            time.sleep(0.1)
-        return value
-
-    return wait

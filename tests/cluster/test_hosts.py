@@ -38,9 +38,9 @@ def network(new_host, folder):
 
 
 @pytest.fixture
-def client(network, folder, eventually):
+def client(network, folder, until):
     with Client(folder / "my home" / "cluster.json") as client:
-        eventually(lambda: sum(bool(worker.pid) and not worker.busy for worker in client.workers()) == 2)
+        until(lambda: sum(bool(worker.pid) and not worker.busy for worker in client.workers()) == 2)
         yield client
 
 
@@ -74,7 +74,7 @@ def test_two_hosts_take_turns_and_can_be_named(client, network):
 
 
 @pytest.mark.parametrize("retries", [0, 1])
-def test_a_partition_ends_or_moves_the_work_and_then_heals(client, network, tmp_path, eventually, retries):
+def test_a_partition_ends_or_moves_the_work_and_then_heals(client, network, tmp_path, until, retries):
     def stuck_the_first_time(marker):
         if not marker.exists():
             marker.write_text(str(os.getpid()))
@@ -82,7 +82,7 @@ def test_a_partition_ends_or_moves_the_work_and_then_heals(client, network, tmp_
         return "done"
 
     future = client.options(retries=retries).submit(stuck_the_first_time, tmp_path / "pid")
-    pid = int(eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+    pid = int(until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
     [lost] = [worker.host for worker in client.workers() if worker.busy]
     with cut(network, lost):
         if retries:
@@ -90,8 +90,8 @@ def test_a_partition_ends_or_moves_the_work_and_then_heals(client, network, tmp_
         else:
             assert isinstance(future.exception(60), WorkerCrashed)
         assert client.run("math.sqrt", 4) == 2
-        eventually(lambda: not os.path.exists(f"/proc/{pid}"))  # Nobody could take its result.
-    eventually(lambda: lost in [worker.host for worker in client.workers() if worker.pid])
+        until(lambda: not os.path.exists(f"/proc/{pid}"))  # Nobody could take its result.
+    until(lambda: lost in [worker.host for worker in client.workers() if worker.pid])
     assert client.options(device=f"{lost}/cpu:0").run("math.sqrt", 9) == 3
 
 

@@ -40,7 +40,7 @@ PartitionName=urgent Nodes=localhost PriorityTier=2
 
 
 @pytest.fixture(scope="module")
-def slurm(new_host, folder, eventually):
+def slurm(new_host, folder, until):
     if not all(map(shutil.which, ("munged", "slurmctld", "slurmd", "sbatch"))):
         pytest.skip("needs Debian's munge, slurmctld, slurmd and slurm-client")
     host = new_host(SLURM_CONF=str(folder / "slurm.conf"), CUDA_VISIBLE_DEVICES="7")
@@ -53,15 +53,15 @@ def slurm(new_host, folder, eventually):
     (folder / "munge.key").chmod(0o600)
     files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
     host.start("munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
-    eventually((folder / "munge.socket").exists)
+    until((folder / "munge.socket").exists)
     host.start("slurmctld", "-D")
     host.start("slurmd", "-D")
-    eventually(lambda: "idle\n" in host.run("sinfo", "--noheader", "--format=%T", check=False).stdout)
+    until(lambda: "idle\n" in host.run("sinfo", "--noheader", "--format=%T", check=False).stdout)
     return host
 
 
 @pytest.fixture
-def up(slurm, folder, eventually):
+def up(slurm, folder, until):
     """Starts a cluster, and gives a client. Afterwards `down` has to leave Slurm with no job."""
     clients = []
 
@@ -74,7 +74,7 @@ def up(slurm, folder, eventually):
     for client in clients:
         client.shutdown(cancel_futures=True)
     slurm.run("opscope", "down")
-    eventually(lambda: not slurm.run("squeue", "--noheader").stdout)
+    until(lambda: not slurm.run("squeue", "--noheader").stdout)
     assert "No key" in slurm.run("opscope", "keys", "list").stdout
 
 
@@ -85,7 +85,7 @@ def test_each_job_owns_the_device_that_it_was_granted(up):
         assert client.options(device=f"cuda:{card}").run("os.getenv", "CUDA_VISIBLE_DEVICES") == card
 
 
-def test_the_work_of_a_pre_empted_job_is_run_again(up, slurm, tmp_path, eventually):
+def test_the_work_of_a_pre_empted_job_is_run_again(up, slurm, tmp_path, until):
     def stuck_the_first_time(marker):
         if not marker.exists():
             marker.touch()
@@ -96,7 +96,7 @@ def test_the_work_of_a_pre_empted_job_is_run_again(up, slurm, tmp_path, eventual
     client = up("--slurm", "2", "--devices", "cpu:0", "--", "--cpus-per-task=2")
     [first] = client.workers()
     future = client.options(retries=1).submit(stuck_the_first_time, tmp_path / "started")
-    eventually((tmp_path / "started").exists)
+    until((tmp_path / "started").exists)
     slurm.run("sbatch", "--partition=urgent", "--output=/dev/null", "--wrap=sleep 3")
     assert first.host != f"localhost.{future.result(120)}" == future.info.host
 

@@ -64,7 +64,7 @@ def wait_until_gone(processes, seconds=10):
         time.sleep(0.02)
 
 
-def test_a_detached_cluster_serves_shows_its_work_and_leaves_nothing(cli, home):
+def test_a_detached_cluster_serves_shows_its_work_and_leaves_nothing(cli, home, until):
     up = cli("up", "--devices", "cpu:3", "--detach", "--metrics", "0")
     assert up.returncode == 0 and "cpu:3" in up.stdout and str(home / "cluster.json") in up.stdout
     assert "already running" in cli("up", "--devices", "cpu:0").stderr
@@ -76,8 +76,8 @@ def test_a_detached_cluster_serves_shows_its_work_and_leaves_nothing(cli, home):
     nap.__name__ = "nap\x1b[2J"
     with Client() as client:
         futures = [client.submit(nap), client.submit("math.sqrt", 4)]
-        while (status := json.loads(cli("status", "--json").stdout))["queued"] != 1:
-            pass
+        until(futures[0].running)
+        status = json.loads(cli("status", "--json").stdout)
         assert [(w["device"], w["state"]) for w in status["workers"]] == [("cpu:3", "busy")]
         shown = cli("status").stdout
         assert re.search(r"cpu:3 .* busy .* nap\\x1b\[2J", shown) and re.search(
@@ -129,7 +129,7 @@ def test_a_worker_that_cannot_start_is_explained(cli, tmp_path, home):
     assert up.returncode == 2 and "no driver" in up.stderr and not (home / "cluster.json").exists()
 
 
-def test_keys_admit_a_worker_and_a_client_until_revoked(cli, start, tmp_path):
+def test_keys_admit_a_worker_and_a_client_until_revoked(cli, start, tmp_path, until):
     assert "--listen" in cli("keys", "add", "ann").stderr
     wait_for_line(start("broker", "--listen", "localhost:0"), "Stop:")
     cli("keys", "add", "ann")
@@ -142,11 +142,9 @@ def test_keys_admit_a_worker_and_a_client_until_revoked(cli, start, tmp_path):
     assert refused.returncode == 2 and "cannot join as a worker" in refused.stderr
     worker = start("worker", "--address", "worker.json", "--devices", "cpu:0", "--host", "rack1")
     with Client(tmp_path / "ann.json") as client:
-        while not client.workers():
-            time.sleep(0.05)
+        until(client.workers)
         last = client.submit(time.sleep, 0.5)
-        while not last.running() and not last.done():
-            time.sleep(0.01)
+        until(lambda: last.running() or last.done())
         worker.terminate()
         assert last.result(30) is None and last.info.host == "rack1" and worker.wait(30) == 0
 
