@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import pickle
 import signal
@@ -19,6 +18,7 @@ from opscope.hooks.judge.judgement import Judgement
 from opscope.hooks.judge.tolerance import Tolerance
 from opscope.hooks.op_call import OpCall, Results
 from opscope.worker.audit.channel import Channel
+from opscope.worker.audit.heap import return_free_memory
 
 _load = functools.lru_cache(maxsize=64)(pickle.loads)
 
@@ -33,13 +33,9 @@ def main(connection: str, memory: str, *frameworks: str) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = channel.take_request()
-            channel.answer(_judged(*request) if request else _return_free_memory())
-
-
-def _return_free_memory() -> bool:
-    """This process is set to keep what it frees. Only glibc has either that setting or this call."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    return bool(trim and trim(0))
+            if request is None:  # During an audit, this process is set to keep what it frees.
+                return_free_memory()
+            channel.answer(request and _judged(*request))
 
 
 def _judged(

@@ -12,6 +12,9 @@ import numpy as np
 
 from opscope.hooks.arrays import flatten, raw_bytes
 from opscope.hooks.op_call import Array
+from opscope.worker.audit.heap import return_free_memory
+
+_LEAST_TRIM = 32 << 20
 
 
 @dataclass(slots=True)
@@ -38,6 +41,7 @@ class Waiting:
 
     def __init__(self, budget: int) -> None:
         self._room = budget
+        self._trim_after, self._freed = max(budget // 2, _LEAST_TRIM), 0
         self._blocks: dict[Hashable, _Block] = {}
         self._in_memory: dict[Hashable, _Block] = {}
         self._file: IO[bytes] | None = None  # It has no name, so not even a kill leaves it behind.
@@ -75,7 +79,7 @@ class Waiting:
             return
         del self._blocks[ticket.key]
         if self._in_memory.pop(ticket.key, None):
-            self._room += block.size
+            self._free(block.size)
         elif block.offset is not None:
             self._holes[block.size].append(block.offset)
         if self._file and len(self._blocks) == len(self._in_memory):
@@ -87,10 +91,18 @@ class Waiting:
         self._file, self._end = None, 0
         self._holes.clear()
 
+    def _free(self, size: int) -> None:
+        """Copies lie between the program's own tensors, so the holes that they leave would add up."""
+        self._room += size
+        self._freed += size
+        if self._freed > self._trim_after:
+            self._freed = 0
+            return_free_memory()
+
     def _spill(self, block: _Block) -> None:
         assert block.data is not None
         unwritten, block.data = block.data.data, None
-        self._room += block.size
+        self._free(block.size)
         holes = self._holes[block.size]
         offset = holes.pop() if holes else self._end
         try:
