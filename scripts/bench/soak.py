@@ -28,7 +28,8 @@ from opscope.client import BrokerLost, Client, WorkerCrashed
 IN_FLIGHT = 8
 LONGEST_WAIT = 120
 SETTLING = 3  # Seconds in which a restarted broker is still being joined.
-MOST_GROWTH = {"MiB": 16, "descriptors": 8}
+# A client's pool of shared memory comes and goes with the load, at two descriptors a segment.
+MOST_GROWTH = {"MiB": 16, "descriptors": 16}
 
 
 def work(folder, client, number, data):
