@@ -28,19 +28,25 @@ static void add_block(const loose_float *restrict x, Py_ssize_t count, const Wei
     memcpy(low, x, width * sizeof(float));
     memcpy(high, x, width * sizeof(float));
 
-#define TAKE(columns)                                  \
-    for (int j = 0; j < (columns); j++) {              \
-        low[j] = x[j] < low[j] ? x[j] : low[j];        \
-        high[j] = x[j] > high[j] ? x[j] : high[j];     \
-        total[j] += x[j];                              \
-        squares[j] += x[j] * x[j];                     \
-        weighted[j] += x[j] * (float)*row_weight;      \
+#define TAKE(rows, columns)                               \
+    for (int j = 0; j < (columns); j++) {                 \
+        for (int i = 0; i < (rows); i++) {                \
+            float value = x[i * COLUMNS + j];             \
+            low[j] = value < low[j] ? value : low[j];     \
+            high[j] = value > high[j] ? value : high[j];  \
+            total[j] += value;                            \
+            squares[j] += value * value;                  \
+            weighted[j] += value * (float)row_weight[i];  \
+        }                                                 \
     }
     const double *row_weight = weights->row;
-    for (; count >= COLUMNS; count -= COLUMNS, x += COLUMNS, row_weight++) {
-        TAKE(COLUMNS)
+    for (; count >= 4 * COLUMNS; count -= 4 * COLUMNS, x += 4 * COLUMNS, row_weight += 4) {
+        /* The processor does not look far enough ahead by itself. A prefetch past the end is harmless. */
+        for (int line = 0; line < 4 * COLUMNS; line += 16) __builtin_prefetch(x + 8 * COLUMNS + line);
+        TAKE(4, COLUMNS)
     }
-    TAKE(count)
+    for (; count >= COLUMNS; count -= COLUMNS, x += COLUMNS, row_weight++) TAKE(1, COLUMNS)
+    TAKE(1, count)
 
     Figures sum = *figures;
     double sketch[PROJECTIONS] = {0};
