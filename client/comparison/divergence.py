@@ -107,6 +107,8 @@ def _excess(pair: Pair, calls: tuple[Record, Record], result: Operand) -> float:
         return 0.0
     if apart.mismatch:
         return 0.0 if handed.legacy.origin and result.a.shape == result.b.shape else math.inf
+    if handed.legacy.origin and apart.error <= SLACK_AFTER_DIVERGENCE * noise:
+        return 0.0  # No gain is below 1, and working it out is most of a comparison's time.
     sides = (pair.a, calls[0], result.a), (pair.b, calls[1], result.b)
     growths = [growth(record, call, result.position, entry) for record, call, entry in sides]
     gain = max(each.gain for each in growths)
