@@ -69,7 +69,7 @@ class Limits(NamedTuple):
 def limits(dtype: str) -> Limits:
     """Both are 0 for an exact one."""
     try:
-        info = ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
+        info = ml_dtypes.finfo(numpy_dtype(dtype))
     except ValueError:
         return Limits(0.0, 0.0)
     return Limits(float(info.eps), float(info.smallest_subnormal))
