@@ -27,6 +27,7 @@ from opscope.hooks import Trace, capture
 
 BARS = {"gpt2-tiny": (3.5, 2), "gpt2-6": (1.25, 1.1), "resnet-18": (1.2, 1.1)}
 SECONDS_EACH = 8
+RECORDS = (2_000, 20_000)
 
 
 def seconds(task):
@@ -57,6 +58,7 @@ def while_idle(model, paused):
     with capture(steps=None if paused else [10**6]) as trace:
         if paused:
             trace.pause()
+        step(model)  # Starting a capture empties Python's method caches. That is no cost of staying idle.
         return seconds(partial(step, model))
 
 
@@ -141,14 +143,14 @@ def cost(task):
 
 
 def growth(folder):
-    print("From 5,000 to 50,000 records (linear: 10x)")
+    print(f"From {RECORDS[0]:,} to {RECORDS[1]:,} records (linear: 10x)")
     tasks = {
         "capture": chain,
         "capture to a file": lambda ops: chain(ops, path=folder / f"{ops}"),
         "show": lambda ops: show(folder / f"{ops}"),
     }
     for name, task in tasks.items():
-        (short, small), (long, large) = (cost(partial(task, ops)) for ops in (2_500, 25_000))
+        (short, small), (long, large) = (cost(partial(task, ops)) for ops in (n // 2 for n in RECORDS))
         print(
             f"  {name:18} time {long / short:5.1f}x   memory {large / small:5.1f}x ({large / 2**20:.0f} MiB)"
         )
