@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         NoSuchDevice,
         OpscopeError,
         Overloaded,
+        Refused,
         RemoteError,
         WorkerCrashed,
     )
@@ -34,6 +35,7 @@ __all__ = [
     "NoSuchDevice",
     "OpscopeError",
     "Overloaded",
+    "Refused",
     "RemoteError",
     "Report",
     "Script",

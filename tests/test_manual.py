@@ -35,7 +35,7 @@ def runnable_pages():
             yield pytest.param(page, id=page.name, marks=marks)
 
 
-@pytest.mark.parametrize("page", runnable_pages())
+@pytest.mark.parametrize("page", list(runnable_pages()))
 def test_snippets_run(page, tmp_path):
     folder = tmp_path / "my project"
     shutil.copytree(ROOT / "docs/examples", folder / "docs/examples")
