@@ -16,8 +16,8 @@ from opscope.worker.job import Call
 from opscope.worker.timing.inputs import Inputs
 from opscope.worker.timing.sampling import sample
 
-_BLOCK_SECONDS = 2e-4
-"""Calls shorter than this are timed several at once, so that reading the clock does not count."""
+_BLOCK_SECONDS = 2e-3
+"""Shorter calls are timed several at once: a median of single calls would miss their rare slow ones."""
 
 
 class Subject:
