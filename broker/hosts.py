@@ -82,7 +82,8 @@ class Hosts:
         end = dict(zip(types, fields(end, **types), strict=True))
         if (device := supervisor.devices.get(name)) is None:
             raise ProtocolError("it spoke of a device that is not its own")
-        self._dispatch.rotation.withdraw(device)
+        if spawn >= device.spawn:  # Its successor has a connection of its own, and may have been heard first.
+            self._dispatch.rotation.withdraw(device)
         self._exits.append((self._dispatch.now + _SETTLE_SECONDS, device, spawn, last_ticket, end))
 
     def leaving(self, supervisor: Peer) -> None:

@@ -191,3 +191,14 @@ def test_every_request_ends_exactly_once(remote, steps):
     assert world.dispatch.idle
     assert world.dispatch.rotation.waiting == world.dispatch.queued_bytes == 0
     assert all(device.worker for device in world.dispatch.devices)
+
+
+def test_a_worker_that_joins_ahead_of_the_news_of_its_predecessor_stays_in_the_rotation():
+    world = World(remote=True)
+    world.processes["cpu:0"] = Process(2)
+    world.join("cpu:0")
+    end = {"cause": "died", "traceback": "", "signal": "", "exit_code": 1, "failed_starts": 0}
+    world.hosts.exited(world.supervisor, "cpu:0", 1, 0, end)
+    world.submit("cpu:0")
+    world.recover()
+    assert world.answers == Counter(world.submitted)
