@@ -7,6 +7,7 @@ import math
 import os
 import weakref
 from concurrent.futures import Executor
+from numbers import Real
 from typing import Any, NamedTuple
 
 from opscope.broker.address import default_file
@@ -151,7 +152,7 @@ def _changed(options: Options, given: dict[str, Any]) -> Options:
     retries = given.get("retries", options.retries)
     if not isinstance(device, str) or len(device) > _LONGEST_SELECTOR or not device.isprintable():
         raise ValueError(f"device is {device!r}; give a name such as 'cuda', 'cuda:2' or 'host/cuda:2'")
-    if timeout is not None and not timeout > 0:
+    if timeout is not None and not (isinstance(timeout, Real) and float(timeout) > 0):
         raise ValueError(f"timeout is {timeout!r}; give a positive number of seconds, or None")
     if not isinstance(retries, int) or retries < 0:
         raise ValueError(f"retries is {retries!r}; give a whole number from 0 up")

@@ -21,7 +21,7 @@ from opscope.broker.address import Address, ipc_endpoint
 from opscope.broker.connection import Connection, Lost, connect_client
 from opscope.broker.keys import ROLES, Keyring
 from opscope.broker.limits import Limits
-from opscope.broker.logs import log_to
+from opscope.broker.logs import log_level, log_to
 from opscope.client.errors import BrokerLost, Refused
 from opscope.worker.devices import Device, discover
 from opscope.worker.spawning import python_command
@@ -57,6 +57,7 @@ class LocalCluster:
         if init:
             open(init).close()
         limits = Limits.from_environment()
+        log_level()  # A wrong one is refused here, and not by a traceback from each child.
         self._devices = [device.name for device in found]
         self._processes: list[subprocess.Popen[bytes]] = []
         parts = contextlib.ExitStack()

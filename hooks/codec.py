@@ -26,7 +26,9 @@ from opscope.hooks.arrays import flatten, raw_bytes, rebuild
 from opscope.hooks.dtypes import name_of, numpy_dtype
 from opscope.hooks.fields import Fields, Output, fields_of, named_tuple
 
-MAX_NESTING = int(os.environ.get("OPSCOPE_MAX_NESTING", 100))
+if not (_nesting := os.environ.get("OPSCOPE_MAX_NESTING", "100").strip()).isdecimal():
+    raise ValueError(f"OPSCOPE_MAX_NESTING is {_nesting!r}; make it a whole number")
+MAX_NESTING = int(_nesting)
 INLINE_BYTES = 1024
 """Data up to this size stays in the header, where it costs less than a frame of its own."""
 
@@ -171,7 +173,7 @@ class _Encoder:
             return [BYTEARRAY, self._outside(memoryview(bytes(value)))]
         if isinstance(value, PurePath):
             return [PATH, str(value)]
-        if isinstance(value, type) and issubclass(value, np.number | np.bool_):
+        if isinstance(value, type) and issubclass(value, np.generic):
             return [SCALAR_TYPE, name_of(np.dtype(value))]
         if (owner := tensors_owning(value)) and (name := owner.dtype_name(value)):
             return [DTYPE, owner.framework, name]
@@ -183,9 +185,8 @@ class _Encoder:
             return self._items(
                 [SLICE if kind is slice else RANGE], (value.start, value.stop, value.step), room
             )
-        if isinstance(value, tuple) and (
-            names := getattr(kind, "_fields", getattr(kind, "__match_args__", ()))
-        ):
+        names = getattr(kind, "_fields", getattr(kind, "__match_args__", ()))
+        if isinstance(value, tuple) and 0 < len(names) == len(value):
             fields = dict(zip(names, value, strict=True))
             return [NAMED_TUPLE, kind.__name__, self._mapping(fields, room, FIELDS)]
         if isinstance(value, Fields | Output) or dataclasses.is_dataclass(kind):

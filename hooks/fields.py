@@ -25,6 +25,10 @@ class Fields:
             return NotImplemented
         return fields_of(self) == fields_of(other)
 
+    def __hash__(self) -> int:
+        """As a frozen dataclass's, so that one finds its stand-in among a dict's keys."""
+        return hash(tuple(vars(self).values()))
+
     def __repr__(self) -> str:
         return f"{self._type_name}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 

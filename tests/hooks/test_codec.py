@@ -130,6 +130,7 @@ def test_a_tensor_comes_as_numpy_where_its_framework_is_not_wanted():
         ml_dtypes.bfloat16(1.5),
         np.dtype(">i2"),
         np.float32,
+        ml_dtypes.bfloat16,
         torch.bfloat16,
     ],
     ids=lambda value: type(value).__name__,
@@ -155,6 +156,15 @@ def test_named_tuples_and_dataclasses_keep_their_fields():
     assert (got.loss, got.top.values, got.top.indices, values, indices) == (0.5, 3, 1, 3, 1)
     assert round_trip(collections.namedtuple("Point", "x y")(1, 2)).y == 2
     assert round_trip(Step(1.0, 2)) == Step(1.0, 2)
+
+
+def test_a_frozen_dataclass_stays_a_key():
+    key = dataclasses.make_dataclass("Key", ["shape", "dtype"], frozen=True)((2, 3), "float16")
+    assert round_trip({key: 0.5})[key] == 0.5
+
+
+def test_a_tuple_with_fields_that_have_no_name_is_a_tuple():
+    assert round_trip(status := pathlib.Path().stat()) == tuple(status)
 
 
 def test_a_hugging_face_output_reads_by_name_key_and_position():

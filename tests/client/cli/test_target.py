@@ -55,3 +55,9 @@ def test_a_mistyped_target_is_refused_before_a_cluster_starts(words, message):
 def test_a_wrong_flag_gets_one_line_and_status_2(cli, flags, message):
     done = cli("measure", "my model.py:step", *flags)
     assert done.returncode == 2 and message in done.stderr and done.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("variable", ["OPSCOPE_LOG", "OPSCOPE_MAX_NESTING", "OPSCOPE_MAX_QUEUED_BYTES"])
+def test_a_wrong_variable_is_named_in_one_line(cli, variable):
+    done = cli("measure", "my model.py:step", "--devices", "cpu:0", **{variable: "lots"})
+    assert done.returncode == 2 and variable in done.stderr and done.stderr.count("\n") == 1
