@@ -29,7 +29,6 @@ class Contexts:
     """One client's. Each is gathered once, and again when one of its files has changed."""
 
     def __init__(self) -> None:
-        self._client = os.urandom(8).hex()
         self._known: dict[tuple[object, ...], tuple[Sources, bytes]] = {}
 
     def get(self, folder: str, target: bytes, needs: tuple[Need, ...]) -> bytes:
@@ -52,7 +51,7 @@ class Contexts:
             else:
                 sources.add_imports([name], package=path)
         context = shipped.Context(
-            self._client, shipped.PYTHON, folder, first_root, other_roots, sources.modules, listings, target
+            shipped.PYTHON, folder, first_root, other_roots, sources.modules, listings, target
         )
         return sources, context.to_bytes()
 

@@ -7,6 +7,8 @@ import copy
 import gc
 import logging
 import os
+import resource
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,6 +21,9 @@ from opscope.hooks.import_watch import around_import
 from opscope.worker.devices import Device
 
 State = dict[str, Any]
+
+_SIGNALS = (signal.SIGALRM, signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE, signal.SIGTERM)
+_RESOURCES = (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE)
 
 
 def _read() -> State:
@@ -74,6 +79,32 @@ _WRITERS: dict[str, Callable[[Any], object]] = {
     "garbage collection": lambda on: gc.enable() if on else gc.disable(),
     "start method": _set_start_method,
 }
+
+
+def undo_takeovers() -> Callable[[], None]:
+    """Gives a function that puts back, as it is now, what costs too much to look at after every request."""
+    # A handler that was set from C reads as None, and cannot be set again.
+    handlers = {number: handler for number in _SIGNALS if (handler := signal.getsignal(number)) is not None}
+    limits = {kind: resource.getrlimit(kind) for kind in _RESOURCES}
+    streams = {number: os.dup(number) for number in (1, 2)}
+    trace, profile = sys.gettrace(), sys.getprofile()
+    os.umask(mask := os.umask(0o077))
+
+    def undo() -> None:
+        signal.alarm(0)
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+        for kind, limit in limits.items():
+            with contextlib.suppress(ValueError):  # Only root may raise a hard limit again.
+                resource.setrlimit(kind, limit)
+        for stream, copied in streams.items():
+            os.dup2(copied, stream)
+        sys.settrace(trace)
+        sys.setprofile(profile)
+        os.umask(mask)
+
+    return undo
 
 
 class Isolation:

@@ -20,7 +20,6 @@ from opscope.broker.segments import Mappings
 from opscope.worker.channel import Channel
 from opscope.worker.devices import Device
 from opscope.worker.logbook import Logbook
-from opscope.worker.placement import place
 from opscope.worker.runner import Runner
 from opscope.worker.spawning import Orders
 
@@ -55,7 +54,7 @@ class _Worker:
         self._pid = os.getpid()
         self._used = False
         self._mappings = Mappings()
-        self._stored: dict[int, dict[int, Any]] = {}  # By client, then by key.
+        self._stored: dict[int, dict[int, Any]] = {}  # For each client that has been served, by key.
         self._put_aside: deque[list[Any]] = deque()
 
     def serve(self) -> None:
@@ -74,7 +73,8 @@ class _Worker:
             with contextlib.closing(connection), contextlib.suppress(Lost):
                 self._serve_on(connection)
             # The next connection may number the clients anew.
-            self._mappings, self._stored = Mappings(), {}
+            for client in list(self._stored):
+                self._forget(client, None)
             self._put_aside.clear()
 
     def _serve_on(self, connection: Connection) -> None:
@@ -112,16 +112,16 @@ class _Worker:
 
     def _call(self, channel: Channel, client: int, request: bytes) -> Any:
         """In a frame of its own, so that the arguments are unreachable once it has returned."""
+        self._stored.setdefault(client, {})
 
         def stored(key: int) -> Any:
-            values, device = self._stored.setdefault(client, {}), Device(*self._orders.device).local_name
+            values = self._stored[client]
             if key not in values:
-                value = self._runner.load_value(*channel.fetch(key))
-                values[key] = value if device == "cpu" else place(value, device, {})
+                values[key] = self._runner.load_value(*channel.fetch(key))
             return values[key]
 
         header, buffers = channel.arguments(msgpack.unpackb(request))
-        result = self._runner.run(header, buffers, channel.emit, channel.printed, stored)
+        result = self._runner.run(client, header, buffers, channel.emit, channel.printed, stored)
         self._end_if_forked(0)
         return channel.hand_over_result(result)
 
@@ -134,5 +134,6 @@ class _Worker:
         if key is None:
             self._stored.pop(client, None)
             self._mappings.trim(client)
+            self._runner.forget(client)
         else:
             self._stored.get(client, {}).pop(key, None)

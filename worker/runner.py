@@ -47,6 +47,7 @@ class Runner:
 
     def run(
         self,
+        client: int,
         header: bytes,
         buffers: Sequence[Any],
         emit: Callable[[Encoded], None],
@@ -54,7 +55,7 @@ class Runner:
         stored: Callable[[Any], Any],
     ) -> Encoded:
         """The encoded result. It may share memory with the job's tensors, so send it before `tidy`."""
-        context, start = self._stage.set(header)
+        context, start = self._stage.set(client, header)
         name, local_name, _, _ = self._device
         if self._printing:
             self._printing.begin(printed)
@@ -91,6 +92,10 @@ class Runner:
     def tidy(self) -> None:
         """Undoes what the last request did to the process."""
         self._stage.tidy()
+
+    def forget(self, client: int) -> None:
+        """Frees the modules of a client that has left."""
+        self._stage.forget(client)
 
     def poisoned(self) -> bool:
         """Whether an error has left the device unusable by this process."""

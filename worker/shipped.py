@@ -49,7 +49,6 @@ class Source(NamedTuple):
 class Context(NamedTuple):
     """What a request's pickles need around them. A worker reads each once, and then knows it by digest."""
 
-    client: str
     python: str
     folder: str
     """The client's working directory."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import shutil
 import sys
@@ -10,7 +11,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import ClassVar
 
-from opscope.worker.isolation import Isolation, State
+from opscope.worker.isolation import Isolation, State, undo_takeovers
 from opscope.worker.libraries import is_library
 from opscope.worker.shipped import PREFIX, Context
 from opscope.worker.user_modules import UserModules, current_modules, forget_imports
@@ -26,10 +27,10 @@ class Stage(ABC):
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._contexts: dict[bytes, Context] = {}
-        self._clients: dict[str, UserModules] = {}
+        self._clients: dict[int, UserModules] = {}
 
     @abstractmethod
-    def set(self, header: bytes) -> tuple[Context, int]:
+    def set(self, client: int, header: bytes) -> tuple[Context, int]:
         """Gives the header's context, and where it ends."""
 
     def add(self, header: bytes) -> tuple[Context, int]:
@@ -46,6 +47,11 @@ class Stage(ABC):
     def tidy(self) -> None:
         """Called after every request, even one that it was never set for."""
 
+    def forget(self, client: int) -> None:
+        """Lets go of a client's modules. Not during a request of that client."""
+        if modules := self._clients.pop(client, None):
+            shutil.rmtree(modules.mirror, ignore_errors=True)
+
     def _read(self, header: bytes) -> tuple[bytes, Context, int]:
         digest, length = PREFIX.unpack_from(header)
         end = PREFIX.size + length
@@ -56,13 +62,13 @@ class Stage(ABC):
             context = self._contexts[digest] = Context.from_bytes(header[PREFIX.size : end])
         return digest, context, end
 
-    def _enter_modules(self, digest: bytes, context: Context) -> None:
-        modules = self._clients.pop(context.client, None)
+    def _enter_modules(self, client: int, digest: bytes, context: Context) -> None:
+        modules = self._clients.pop(client, None)
         if modules is None:
             if len(self._clients) >= _MOST_CLIENTS:
-                shutil.rmtree(self._clients.pop(next(iter(self._clients))).mirror, ignore_errors=True)
+                self.forget(next(iter(self._clients)))
             modules = UserModules(self._scratch / f"sources-{os.urandom(4).hex()}")
-        self.modules = self._clients[context.client] = modules
+        self.modules = self._clients[client] = modules
         current_modules.set(modules)
         modules.enter(digest, context, lasting=False)
 
@@ -74,17 +80,19 @@ class ProcessStage(Stage):
         super().__init__(scratch)
         self._isolation = isolation
         isolation.baseline = isolation.state()
+        self._undo_takeovers = undo_takeovers()
         self._own_folder = os.getcwd()
         self._resident = set(sys.modules)
+        self._client = 0
         self._context: Context | None = None
         self._state: State = {}
         self._module_count = 0
 
-    def set(self, header: bytes) -> tuple[Context, int]:
+    def set(self, client: int, header: bytes) -> tuple[Context, int]:
         digest, context, end = self._read(header)
-        if context is not self._context:
+        if context is not self._context or client != self._client:
             self._clear()
-            self._build(digest, context)
+            self._build(client, digest, context)
         try:
             os.chdir(context.folder)
         except OSError:
@@ -103,9 +111,17 @@ class ProcessStage(Stage):
         ):
             self._clear()
 
-    def _build(self, digest: bytes, context: Context) -> None:
+    def forget(self, client: int) -> None:
+        if client == self._client:
+            self._clear()
+        if (modules := self._clients.get(client)) and modules.unload():
+            gc.collect()  # A module is a cycle, and its globals may hold much of the device's memory.
+        super().forget(client)
+
+    def _build(self, client: int, digest: bytes, context: Context) -> None:
         self._context, self._state = context, {}  # If this fails, `tidy` will take it down.
-        self._enter_modules(digest, context)
+        self._enter_modules(client, digest, context)
+        self._client = client
         if reused := [state for name, state in self.modules.effects.items() if name in self.modules.shown]:
             self._isolation.restore(reused[-1])  # The latest includes the earlier ones.
         first, others = self.modules.roots(context)
@@ -125,6 +141,7 @@ class ProcessStage(Stage):
             self._resident = set(sys.modules)
             baseline["path"] += filter(is_library, added)  # A library's vendored packages.
         self._isolation.restore(baseline)
+        self._undo_takeovers()
 
 
 class ThreadStage(Stage):
@@ -137,11 +154,11 @@ class ThreadStage(Stage):
     _running: ClassVar[dict[Stage, None]] = {}
     _entered: ClassVar[dict[UserModules, None]] = {}
 
-    def set(self, header: bytes) -> tuple[Context, int]:
+    def set(self, client: int, header: bytes) -> tuple[Context, int]:
         digest, context, end = self._read(header)
         with self._lock:
             self._running[self] = None
-            self._enter_modules(digest, context)
+            self._enter_modules(client, digest, context)
             self._entered[self.modules] = None
         return context, end
 

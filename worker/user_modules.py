@@ -1,6 +1,6 @@
 """One client's modules on a worker. They are importable during its requests and at no other time.
 
-They stay loaded from one of its requests to the next, as in its own process, until it edits any of them.
+They stay loaded from one of its requests to the next, as in its own process, until it edits one or leaves.
 """
 
 from __future__ import annotations
@@ -70,11 +70,13 @@ class UserModules:
         for path in self._lines:
             linecache.cache.pop(path, None)
 
-    def unload(self) -> None:
-        """Makes the next import of each module run it again."""
+    def unload(self) -> bool:
+        """Makes the next import of each module run it again. Says whether any was loaded."""
         shown = self._withdraw()
+        were_loaded = bool(self._loaded)
         self._loaded, self.targets, self.effects = {}, {}, {}
         self._show(shown)
+        return were_loaded
 
     def roots(self, context: Context) -> tuple[list[str], list[str]]:
         """The folders that go before, and after, the installed packages in `sys.path`."""

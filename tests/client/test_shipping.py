@@ -248,6 +248,27 @@ def test_a_script_runs_as_main_with_its_arguments_and_data_files(one, write, cap
     assert "train.py: error: the following arguments are required: --data" in capsys.readouterr().err
 
 
+def test_a_script_ends_when_its_own_threads_have(one, write, capsys):
+    write(
+        "threads.py",
+        """
+        import concurrent.futures, sys, threading, time
+
+        def work():
+            time.sleep(0.1)
+            print(WORD)
+
+        WORD = "finished"
+        idle = concurrent.futures.ThreadPoolExecutor()
+        idle.submit(int)
+        threading.Thread(target=work).start()
+        sys.exit()
+        """,
+    )
+    one.run(Script("threads.py"))
+    assert capsys.readouterr().out == "finished\n"
+
+
 def test_a_script_may_choose_a_start_method_and_spawn_each_time(one, write, capsys):
     write(
         "pool.py",

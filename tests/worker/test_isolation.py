@@ -70,6 +70,45 @@ def test_the_processs_settings_are_put_back_even_after_an_error(one, tmp_path):
     assert one.run(look) == before
 
 
+def test_a_job_that_takes_over_the_process_costs_the_next_user_nothing(one, other, capsys):
+    def look():
+        import resource
+        import signal
+
+        os.umask(mask := os.umask(0))
+        os.system("echo heard")
+        hooks = signal.getsignal(signal.SIGCHLD), sys.gettrace(), sys.getprofile()
+        return mask, signal.alarm(0), repr(hooks), resource.getrlimit(resource.RLIMIT_AS)
+
+    def meddle():
+        import resource
+        import signal
+
+        os.umask(0o777)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        signal.alarm(600)
+        sys.settrace(lambda *_: None)
+        sys.setprofile(lambda *_: None)
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 40, resource.getrlimit(resource.RLIMIT_AS)[1]))
+
+    before = other.run(look)
+    one.run(meddle)
+    assert other.run(look) == before
+    assert capsys.readouterr().out == "heard\n" * 2
+
+
+def test_what_a_clients_modules_hold_is_freed_when_it_leaves(shared_cluster, tmp_path, until):
+    (tmp_path / "job.py").write_text(
+        "import os, weakref\nclass Model: pass\nmodel = Model()\n"
+        "def hold(path): weakref.finalize(model, os.mkdir, path)"
+    )
+    with Client(shared_cluster.address) as client:
+        client.run(f"{tmp_path}/job.py:hold", str(tmp_path / "freed"))
+        assert not (tmp_path / "freed").exists()
+    until((tmp_path / "freed").exists)
+
+
 def test_modules_of_one_name_stay_apart(one, other, tmp_path):
     for owner in ("ann", "bo"):
         (tmp_path / owner).mkdir()
