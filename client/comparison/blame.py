@@ -13,10 +13,13 @@ from typing import NamedTuple
 from opscope.client.comparison.distance import Distance
 from opscope.client.comparison.divergence import Pair
 from opscope.client.comparison.growth import is_a, read_by
+from opscope.client.comparison.operands import Operand
 from opscope.client.comparison.side import Side, results_of
 from opscope.client.report.wording import figure, place
 from opscope.hooks.finding import Finding, Role, Verdict, Worst, source_around
 from opscope.hooks.record import FORWARD, Entry, Record
+
+_SUBJECTS = {"output": "Output", "changed": "What it writes to input", "grad_input": "The gradient of input"}
 
 
 class _Cause(NamedTuple):
@@ -51,8 +54,8 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
     if pair.result is None:
         label, error = ("A", record.error) if record.error else ("B", partner.error)
         return _Cause(record, f"It raised in {label} only: {error}", own)
-    role = "Output" if record.phase == FORWARD else "The gradient of input"
-    effect = f"{role} {pair.result.position} {_difference(pair.result.distance)}"
+    subject = _SUBJECTS[_role(record, pair.result)]
+    effect = f"{subject} {pair.result.position} {_difference(pair.result.distance)}"
     strays = pair.handed.strays
     if a.op(record) != b.op(partner):
         # Two different ops need not take the same tensors, but their weights should be the same.
@@ -72,21 +75,47 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
         if a.has_gaps or b.has_gaps:
             return _Cause(record, f"{message}Capture without filters to see what made it.", "inputs")
         if entry.producer and other.producer and any(map(_is_computed, a.producers(entry))):
-            message += f"It comes from {entry.producer} in A and {other.producer} in B."
-            return _Cause(record, message, own)
+            return _Cause(record, message + _provenance(entry, other), own)
         message += "Check that both runs have the same weights and data."
         return _Cause(record, message, "inputs")
 
     handed = pair.handed.legacy.error
     inputs = f"the inputs differ by {_share(handed)} at most" if handed else "the inputs are the same"
     message = f"{effect}, though {inputs}."
-    if is_a(record, "random"):
+    if pair.result.a is pair.result.b and record.phase != FORWARD:
+        message += _why_missing(a.call_of(record), b.call_of(partner), pair.result.position)
+    elif is_a(record, "random"):
         message += " The op draws random numbers: seed both runs alike, or turn it off."
     elif record.kind == "module":
         message += " Its weights and its ops were not recorded: capture at the level of ops to see them."
     elif record.arguments != partner.arguments and (record.arguments or partner.arguments):
         message += f" Its other arguments are ({_arguments(record)}) in A and ({_arguments(partner)}) in B."
     return _Cause(record, message, own)
+
+
+def _role(record: Record, result: Operand) -> Role:
+    if record.phase != FORWARD:
+        return "grad_input"
+    return "output" if result.a in record.outputs else "changed"
+
+
+def _provenance(a: Entry, b: Entry) -> str:
+    counts = len(a.producer_ids), len(b.producer_ids)
+    if counts[0] != counts[1] and a.producer == b.producer:
+        return f"It is the sum of {counts[0]} gradients in A, and of {counts[1]} in B."
+    if a.producer != b.producer:
+        return f"It comes from {a.producer} in A and {b.producer} in B."
+    culprits = "a hook or a write through NumPy" if counts[0] == 1 else "a hook or the adding up of gradients"
+    return f"It comes from {a.producer}, and has since been changed by no op: perhaps by {culprits}."
+
+
+def _why_missing(call_a: Record, call_b: Record, position: int) -> str:
+    for label, call in (("A", call_a), ("B", call_b)):
+        for entry in call.inputs[position : position + 1]:
+            if not entry.requires_grad:
+                source = f", from {entry.producer}," if entry.producer else ""
+                return f" In {label} that input{source} requires no gradient."
+    return ""
 
 
 def _is_computed(record: Record) -> bool:
@@ -99,7 +128,7 @@ def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
         message += f" In B it is at {place(verdict_of(pair.b))}."
     if record is pair.a and pair.result and pair.result.distance.worst:
         index, in_a, in_b = pair.result.distance.worst
-        role: Role = "output" if record.phase == FORWARD else "grad_input"
+        role = _role(record, pair.result)
         worst = Worst(role, pair.result.position, index, got=in_b, expected=in_a, allowance=0.0)
     return Finding(
         record.name,

@@ -28,7 +28,7 @@ class Distance(NamedTuple):
     """Relative to A. From summaries, it and `max_abs` are lower bounds."""
     estimated: bool = False
     mismatch: str = ""
-    """A difference that has no size: in shape, or in what is not finite."""
+    """A difference that has no size: in shape, in what is not finite, or in being there at all."""
     worst: tuple[tuple[int, ...], float, float] | None = None
     """The index of the largest difference, and the elements of A and B there."""
     peak: float = 0.0

@@ -46,11 +46,19 @@ def judged_pairs(a: Side, b: Side, partners: Mapping[int, Record]) -> Iterator[P
     """In A's execution order."""
     operands = Operands()
     lineage = Lineage(a, b, partners, operands)
+    begun: set[int] = set()
 
     def judged(record: Record, partner: Record) -> Pair:
         pair = Pair(record, partner, lineage.handed(record, partner))
         calls = a.call_of(record), b.call_of(partner)
-        lineage.leave(record, partner, _judge(pair, calls, operands.results(record, partner)))
+        results = operands.results(record, partner, pair.handed.swapped)
+        legacy = _judge(pair, calls, results)
+        if pair.status == "begins" and record.forward_id in begun:  # It is one fault with its forward's.
+            pair.status, pair.remark = "inherits", calls[0].name
+            legacy = legacy._replace(origin=pair.remark)
+        elif pair.status == "begins":
+            begun.add(record.id)
+        lineage.leave(record, partner, legacy)
         return pair
 
     yield from (judged(record, partners[record.id]) for record in a.records if record.id in partners)

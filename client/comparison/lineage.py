@@ -18,7 +18,7 @@ from opscope.client.comparison.growth import (
 from opscope.client.comparison.operands import Operand, Operands
 from opscope.client.comparison.side import Side
 from opscope.client.comparison.upstream import Legacy, Upstream, merged
-from opscope.hooks.record import FORWARD, Record
+from opscope.hooks.record import FORWARD, Entry, Record
 
 _MOST_DRIFT = 0.02
 
@@ -42,6 +42,8 @@ class Handed:
     """The error of the forward call's inputs alone."""
     reindexed: bool = False
     """Whether indices or a mask differ, after which the results may differ by any amount."""
+    swapped: bool = False
+    """Whether the forward calls took their two tensors in opposite orders, as `x * y` and `y * x` do."""
     strays: list[Stray] = field(default_factory=list)
 
 
@@ -63,7 +65,7 @@ class Lineage:
         self._in_first_pass &= a.phase == FORWARD and a.step == 0
         handed, legacies = Handed(), []
         if call := self._calls.get(a.forward_id):
-            handed = Handed(Legacy(), call.shift, call.peak, call.call_error, call.reindexed)
+            handed = Handed(Legacy(), call.shift, call.peak, call.call_error, call.reindexed, call.swapped)
             legacies += [call.legacy, self._a.legacies[self._a.side.call_of(a).id]]
         elif a.phase != FORWARD:
             legacies.append(merged([self._so_far, Legacy(self._coarsest)]))
@@ -83,6 +85,7 @@ class Lineage:
         handed.legacy = merged(legacies)._replace(detour=None)
         if a.phase == FORWARD:
             handed.call_error = handed.legacy.error
+            handed.swapped = len(own) == 2 and [operand.b for operand in operands] == [*others][::-1]
             self._calls[a.id] = handed
         return handed
 
@@ -98,10 +101,9 @@ class Lineage:
         legacy, apart = self._expected(operand), operand.distance
         if legacy.unset:
             return Legacy(unset=apart.error > operand.rounding)
-        # Gradients that are summed may cancel.
-        is_sum = max(len(operand.a.producer_ids), len(operand.b.producer_ids)) > 1 and not legacy.detour
         slack = SLACK_AFTER_DIVERGENCE if legacy.origin else SLACK_FOR_ESTIMATES
-        if apart.error > slack * (legacy.error + operand.rounding) and not is_sum:
+        allowed = slack * (legacy.error + operand.rounding)
+        if apart.error > allowed and apart.error > allowed * self._gain_of_sum(operand, legacy):
             handed.strays.append(Stray(operand, legacy))
             return legacy
         handed.shift, handed.peak = max(handed.shift, apart.shift), max(handed.peak, apart.peak)
@@ -109,6 +111,18 @@ class Lineage:
         if operand.masked or (legacy.origin and apart.error):
             return Legacy(max(apart.error, legacy.error), legacy.origin)
         return Legacy(apart.error)
+
+    def _gain_of_sum(self, operand: Operand, legacy: Legacy) -> float:
+        """A gradient that is a sum keeps the absolute errors of its shares, however much they cancel."""
+        gain = 1.0
+        for side, entry in ((self._a.side, operand.a), (self._b.side, operand.b)):
+            if (count := len(entry.producer_ids)) < 2:
+                continue
+            if not entry.norm or (self._has_gaps and not legacy.detour):
+                return math.inf
+            shares = sum(_largest_share(maker, entry) for maker in side.producers(entry))
+            gain = max(gain, math.sqrt(count), shares / entry.norm)
+        return gain
 
     def _expected(self, operand: Operand) -> Legacy:
         legacy = merged([self._a.of(operand.a), self._b.of(operand.b)])
@@ -125,3 +139,10 @@ class Lineage:
             # Gradients through a ReLU, and an optimizer's updates, grow noise to about its square root.
             error = max(error, min(math.sqrt(error), _MOST_DRIFT))
         return Legacy(error, self._so_far.origin)
+
+
+def _largest_share(maker: Record, total: Entry) -> float:
+    """The most that the norm of `maker`'s share of `total` can be."""
+    gradients = [entry for entry in maker.grad_inputs if entry]
+    alike = [entry for entry in gradients if entry.shape == total.shape]
+    return max((entry.norm or 0.0 for entry in alike or gradients), default=0.0)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opscope.client.comparison.distance import FLOAT32_EPSILON, Distance, distance, limits
@@ -57,7 +58,8 @@ class Operands:
             operands += [best] if best else []
         return operands
 
-    def results(self, a: Record, b: Record) -> list[Operand]:
+    def results(self, a: Record, b: Record, swapped: bool) -> list[Operand]:
+        """`swapped` says that the forward calls took the same two tensors in opposite orders."""
         own, others = results_of(a), results_of(b)
         if a.framework != b.framework:
             # Frameworks differ in the order of an op's inputs, and in its extra outputs. Each of B's
@@ -65,9 +67,25 @@ class Operands:
             if a.phase != FORWARD:
                 furthest_first = sorted(self.nearest(own, others), key=lambda each: -each.distance.error)
                 return list({id(operand.b): operand for operand in furthest_first}.values())
-            own = own[:1]
+            return self._in_order(own[:1], others)
+        if a.phase == FORWARD:
+            return self._in_order(own, others) + self._side_effects(a, b)
+        others = others[::-1] if swapped else others
+        # A repeated input's share may be held by its first position.
+        can_tell = len(own) == len(others) and not (a.repeats or b.repeats or a.error or b.error)
+        return self._in_order(own, others) + (list(_one_sided(own, others)) if can_tell else [])
+
+    def _in_order(self, own: Sequence[Entry | None], others: Sequence[Entry | None]) -> list[Operand]:
         pairs = enumerate(zip(own, others, strict=False))
         return list(filter(None, (self._measured(n, x, y) for n, (x, y) in pairs if x and y)))
+
+    def _side_effects(self, a: Record, b: Record) -> list[Operand]:
+        """The inputs that both calls wrote to and did not return, such as running statistics."""
+        if not a.changed or a.changed.keys() != b.changed.keys():
+            return []
+        returned = {(entry.shape, entry.norm) for entry in a.outputs}
+        unreturned = (n for n, entry in a.changed.items() if (entry.shape, entry.norm) not in returned)
+        return list(filter(None, (self._measured(n, a.changed[n], b.changed[n]) for n in unreturned)))
 
     def _measured(self, position: int, a: Entry, b: Entry) -> Operand | None:
         if a.content_id and b.content_id:
@@ -78,3 +96,11 @@ class Operands:
         else:
             apart = distance(a, b)
         return apart and Operand(position, a, b, apart)
+
+
+def _one_sided(own: Sequence[Entry | None], others: Sequence[Entry | None]) -> Iterator[Operand]:
+    """The gradients that only one side has. The other's counts as zero."""
+    for position, (a, b) in enumerate(zip(own, others, strict=True)):
+        if not (a and b) and (entry := a or b) and (entry.norm or entry.nan_count or entry.inf_count):
+            apart = Distance(1.0, 0.0 if a else math.inf, mismatch=f"is missing in {'B' if a else 'A'}")
+            yield Operand(position, entry, entry, apart)

@@ -266,3 +266,47 @@ def test_each_record_has_its_cosine_and_largest_errors_in_strict_json(tmp_path):
     written = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
     assert written["records"][-1]["error"] == "inf"
     assert written["findings"][0]["worst"]["index"] == [1]
+
+
+def branching_trace(*, join=torch.mul, branch=lambda h: h, momentum=0.1, frozen=False, label=0, **options):
+    torch.manual_seed(0)
+    first, second, norm = nn.Linear(16, 16), nn.Linear(16, 16), nn.BatchNorm1d(16, momentum=momentum)
+    first.weight.requires_grad_(not frozen)
+    x, labels = torch.randn(64, 16), torch.tensor([label] + [15] * 63)
+    with capture(**options) as trace:
+        hidden = first(x)
+        F.cross_entropy(norm(join(second(branch(hidden)), hidden)), labels).backward()
+    return trace
+
+
+def with_hook(hidden):
+    hidden.register_hook(lambda gradient: gradient * 1.05)
+    return hidden
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("change", "record", "words"),
+    [
+        ({"frozen": True}, "linear.0.backward", "input 1 is missing in B"),
+        ({"branch": torch.detach}, "linear.1.backward", "from detach.0.forward, requires no gradient"),
+        ({"branch": with_hook}, "linear.0.backward", "a hook or the adding up of gradients"),
+        ({"momentum": 0.2}, "batch_norm.0.forward", "What it writes to input"),
+        ({"label": 1}, "cross_entropy.0.forward", "same weights and data"),
+    ],
+    ids=["frozen weight", "detached branch", "hook on a sum", "running statistics", "one label"],
+)
+def test_a_difference_that_outputs_hardly_show_is_one_finding(tensors, change, record, words):
+    (finding,) = compare(
+        branching_trace(tensors=tensors), branching_trace(tensors=tensors, **change)
+    ).findings
+    assert finding.record == record
+    assert words in finding.message
+
+
+@both_ways
+def test_swapping_the_factors_of_a_product_is_no_divergence(tensors):
+    report = compare(
+        branching_trace(tensors=tensors), branching_trace(tensors=tensors, join=lambda x, y: y * x)
+    )
+    assert {(record.status, record.error) for record in report.records} == {("agrees", 0)}
