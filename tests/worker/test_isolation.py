@@ -70,6 +70,28 @@ def test_the_processs_settings_are_put_back_even_after_an_error(one, tmp_path):
     assert one.run(look) == before
 
 
+def test_modes_that_a_module_enters_for_good_are_its_own_clients_alone(client, one, other, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch, torch.utils._python_dispatch\n"
+        "inference = torch.inference_mode()\ninference.__enter__()\n"
+        "def infers(): return torch.is_inference_mode_enabled()\n"
+        "def count(): torch.utils._python_dispatch.TorchDispatchMode().__enter__()"
+    )
+
+    def gradient():
+        import torch
+
+        x = torch.ones(1, requires_grad=True)
+        return torch.autograd.grad(3 * x, x)[0].item()
+
+    for _ in range(2):
+        assert one.run(f"{tmp_path}/job.py:infers")
+        one.run(f"{tmp_path}/job.py:count")
+        assert other.run(gradient) == 3
+    client.close()
+    assert [other.run(gradient) for _ in range(3)] == [3, 3, 3]
+
+
 def test_a_job_that_takes_over_the_process_costs_the_next_user_nothing(one, other, capsys):
     def look():
         import resource

@@ -19,6 +19,7 @@ _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 # The packages that teach PyTorch a kind of device.
 _BACK_ENDS = {"npu": "torch_npu", "mlu": "torch_mlu"}
 _SMALLEST_DENORMAL = 5e-324
+_guards: list[Any] = []  # Inference mode has no setter, and a guard that is freed puts back what it found.
 
 
 def _flags(*names: str) -> list[_Setting]:
@@ -70,6 +71,16 @@ def _pop_modes(depth: int) -> None:
         _C._pop_torch_function_stack()
 
 
+def _pop_dispatch_modes(depth: int) -> None:
+    while _C._len_torch_dispatch_stack() > depth:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def _set_inference_mode(on: bool) -> None:
+    _guards.append(_C._InferenceMode(on))
+    _guards[-1].__enter__()
+
+
 def _in_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
@@ -78,6 +89,8 @@ _SETTINGS: list[_Setting] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (_default_device, torch.set_default_device),
     (_C._len_torch_function_stack, _pop_modes),
+    (_C._len_torch_dispatch_stack, _pop_dispatch_modes),
+    (torch.is_inference_mode_enabled, _set_inference_mode),
     (torch.is_grad_enabled, _C._set_grad_enabled),
     (torch.get_num_threads, torch.set_num_threads),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
