@@ -89,7 +89,7 @@ def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allow
 
     accumulator = min(eps, FLOAT32_EPS)
     summed = not traits.pointwise or any(pair.got.size < array.size for array in _sources(call))
-    growth = _FEW_TERMS + (min(math.sqrt(_terms(call, pair)), _MOST_GROWTH) if summed else 0)
+    growth = _FEW_TERMS + (min(math.sqrt(_terms(call, pair, traits)), _MOST_GROWTH) if summed else 0)
     if traits.resamples:
         growth += 4 * max(max(array.shape, default=1) for array in (pair.got, *_sources(call)))
     typical = 0.0 if summed else _typical(pair)
@@ -166,8 +166,10 @@ def _sources(call: OpCall) -> list[Array]:
     return [array for array in call.grad_outputs or () if array is not None] or call.inputs
 
 
-def _terms(call: OpCall, pair: Pair) -> float:
+def _terms(call: OpCall, pair: Pair, traits: Traits) -> float:
     """Roughly how many terms are summed into one element, at most."""
+    if traits.sums_channels and call.inputs[0].ndim > 1:
+        return call.inputs[0].size / int(call.inputs[0].shape[1])
     arrays = (*call.inputs, *_sources(call))
     return max((max([*array.shape, array.size / pair.got.size]) for array in arrays), default=1)
 

@@ -64,12 +64,21 @@ def jittered_replays(
         jittered = call.mapped(partial(_jittered, size=size, run=run, generator=generator))
         if traits.ties or traits.moves:  # Jitter would change what they pick.
             jittered, size = replace(jittered, inputs=[widened(array) for array in call.inputs]), 0
-        if traits.resamples and len(call.inputs) > 1:  # A grid's points are shifted by 1, and rounded there.
-            jittered.inputs[1] += 4 * size * generator.choice([-1, 1], call.inputs[1].shape)
+        if traits.resamples and len(call.inputs) > 1:
+            jittered.inputs[1] = _jittered_grid(call, size, generator)
         try:
             yield replay(jittered, abs(size)), number + 1 in _ROUNDS
         except Exception:  # Jitter has left the op's domain, as by making a matrix singular.
             continue
+
+
+def _jittered_grid(call: OpCall, size: float, generator: np.random.Generator) -> Array:
+    """A grid's points are shifted by 1 and rounded there. No rounding excuses sampling another pixel."""
+    image, grid = call.inputs[:2]
+    pixels = 2 / np.array(image.shape[:1:-1])
+    moves = np.copysign(np.minimum(5 * abs(size), pixels / 8), size) * generator.choice([-1, 1], grid.shape)
+    moved: Array = widened(grid) + moves
+    return moved
 
 
 def _jittered(array: Array, size: float, run: int, generator: np.random.Generator) -> Array:

@@ -111,6 +111,8 @@ class _Hearing:
         call, traits = self._call, self._traits
         if not traits.moves or not self._own:
             return False
+        if traits.promotes and len({bool(limits_of(array.dtype)) for array in call.inputs}) > 1:
+            return False
         if not traits.casts:
             return not (call.backward and traits.gathers)
         return bool(call.inputs) and len({*call.output_dtypes, *(a.dtype.name for a in call.inputs)}) == 1

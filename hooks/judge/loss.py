@@ -25,7 +25,10 @@ def loss_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
     if "c" in (pair.dtype.kind, pair.expected.dtype.kind) or pair.dtype.kind == "b":
         return None
     rules: tuple[Callable[[OpCall, Pair, Traits], Lost | None], ...]
-    rules = (_flushed, _merged, _collapsed, _absorbed, _saturated) if limits_of(pair.dtype) else (_wrapped,)
+    if limits_of(pair.dtype):
+        rules = _flushed, _merged, _promoted, _collapsed, _absorbed, _saturated
+    else:
+        rules = _wrapped, _truncated
     for rule in rules:
         if lost := rule(call, pair, traits):
             worst = pair.worst(np.nan_to_num(lost[1], nan=-1, posinf=-1))
@@ -74,6 +77,22 @@ def _merged(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
         f"merge into {after.size:,} in {pair.dtype.name}"
     )
     return message, np.where(kept, np.abs(got - pair.expected), 0)
+
+
+def _promoted(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
+    """Integers merge in a cast that the program never wrote."""
+    if call.backward or not traits.promotes or eps_of(pair.dtype) <= FLOAT32_EPS:
+        return None
+    for position, array in enumerate(call.inputs):
+        before = np.unique(array[array > MASK_LEVEL]) if array.dtype.kind in "iu" else np.zeros(0)
+        after = np.unique(before.astype(pair.dtype).astype(np.float64))
+        if before.size - after.size >= _FEWEST:
+            message = (
+                f"input {position} is promoted to {pair.dtype.name}, in which its {before.size:,} "
+                f"distinct integers from {before[0]} to {before[-1]} merge into {after.size:,}"
+            )
+            return message, np.abs(widened(pair.got) - pair.expected)
+    return None
 
 
 def _collapsed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
@@ -141,6 +160,13 @@ def _wrapped(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
         f"{np.count_nonzero(outside):,} of {outside.size:,} values do not fit {limits.dtype}, and wrap around"
     )
     return message, np.where(outside, np.abs(true), 0)
+
+
+def _truncated(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
+    """Fractions are cast to bytes without being scaled first."""
+    if not traits.casts or pair.got.itemsize > 1 or pair.got.any() or np.unique(pair.expected).size < _FEWEST:
+        return None
+    return f"every value is a fraction, and becomes 0 in {pair.dtype.name}", np.abs(pair.expected)
 
 
 def _most(chosen: Array, among: Array, fewest: int) -> bool:

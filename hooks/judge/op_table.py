@@ -13,6 +13,8 @@ NOT_UNIQUE = "more than one right answer"
 ANGLE = "angle"
 DIFFERENCE = "difference"
 NEAR_ONE = "near one"
+RAMP = "ramp"
+FACTOR = "factor"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,8 @@ class Traits:
     """Its usual formula adds 1 to something, so a tiny result is only as good as 1 is."""
     resamples: bool = False
     """It computes coordinates, whose rounding grows with the size of the image."""
+    sums_channels: bool = False
+    """Its statistics are sums over every axis but the second."""
     sums_narrowly: bool = False
     """PyTorch's CPU kernel sums its parameters' gradients in 16 bits. That passes while sums are short."""
 
@@ -76,8 +80,12 @@ class Traits:
     counts: bool = False
     """It is a way to compute positions, or other whole numbers."""
     subtracts: bool = False
+    scales: bool = False
+    """It multiplies, so a factor's relative error is its result's too."""
+    promotes: bool = False
+    """It casts an integer input to the dtype of the floats beside it."""
     magnifies: tuple[str, ...] = ()
-    """Which input roundings ruin its result: of a large `ANGLE`, a `DIFFERENCE` or a sum `NEAR_ONE`."""
+    """Which roundings of its last input ruin its result. `risk.py` has a rule for each."""
 
 
 _VIEWS = """
@@ -135,6 +143,7 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
     (f"{_ACTIVATIONS} {_LOSSES}", {"cancels": True, "saturates": True}),
     ("interpolate upsample* grid_sample*", {"resamples": True}),
     ("layer_norm native_layer_norm embedding", {"sums_narrowly": True}),
+    ("*batch_norm*", {"sums_channels": True}),
     ("native_batch_norm* cudnn_batch_norm", {"ignored": (1, 2, 3)}),
     (f"{_EXTREMES} topk kthvalue *max_pool*", {"ties": True, "selects": True}),
     (_EXTREMES, {"axis": 1}),
@@ -153,7 +162,10 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
         {"inspects": True},
     ),
     ("sub subtract rsub", {"subtracts": True}),
-    ("sin cos tan polar", {"magnifies": (ANGLE,)}),
+    ("mul multiply div divide true_divide outer ger matmul mm bmm einsum", {"scales": True}),
+    ("add sub subtract mul multiply outer cat concat concatenate *stack", {"promotes": True}),
+    ("sin cos tan polar", {"magnifies": (ANGLE, RAMP, FACTOR)}),
+    ("*softmax *attention* cumprod grid_sample*", {"magnifies": (RAMP,)}),
     ("sqrt rsqrt reciprocal div divide true_divide", {"magnifies": (DIFFERENCE,)}),
     ("log log2 log10", {"magnifies": (DIFFERENCE, NEAR_ONE)}),
     ("add sub subtract addcmul addcdiv lerp fused_*", {"adds": True}),

@@ -6,7 +6,7 @@ import numpy as np
 
 from opscope.hooks.finding import Evidence
 from opscope.hooks.judge.judgement import REPETITION, Fault
-from opscope.hooks.judge.op_table import ANGLE, DIFFERENCE, NEAR_ONE, Traits
+from opscope.hooks.judge.op_table import ANGLE, DIFFERENCE, FACTOR, NEAR_ONE, RAMP, Traits
 from opscope.hooks.judge.pair import Pair
 from opscope.hooks.judge.precision import FLOAT32_EPS, MASK_LEVEL, eps_of, widened
 from opscope.hooks.op_call import OpCall
@@ -15,6 +15,8 @@ _LARGEST = 8 << 20  # Bytes. The audit holds on to a risky call, and angles and 
 _CANCELLED_STEPS = 8
 _COARSE_ANGLE = 0.25
 _EPSILON = 2e-3
+_SHORTEST_RAMP = 32
+_LONGEST_FACTOR = 4096
 
 
 def risk_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
@@ -24,8 +26,11 @@ def risk_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
         return None
     for waits_for, rule in (
         (REPETITION, _stalled),
+        (REPETITION, _undecayed),
         (DIFFERENCE, _cancelled),
         (NEAR_ONE, _one),
+        (RAMP, _stepped),
+        (FACTOR, _rounded),
         (ANGLE, _coarse),
     ):
         if message := rule(call, pair, traits):
@@ -46,6 +51,15 @@ def _stalled(call: OpCall, pair: Pair, traits: Traits) -> str:
     )
 
 
+def _undecayed(call: OpCall, pair: Pair, traits: Traits) -> str:
+    """Only an update in place counts: weights and averages are meant to decay over many steps."""
+    if not traits.scales or not call.changes or eps_of(pair.dtype) <= FLOAT32_EPS:
+        return ""
+    (got, expected), start = pair.sample, pair.sampled(call.inputs[pair.position])
+    lost = (got == start).all() and np.mean(expected != start) > 0.5
+    return f"its factor is too close to 1 to change any {pair.dtype.name} value, so none decays" * bool(lost)
+
+
 def _cancelled(call: OpCall, pair: Pair, traits: Traits) -> str:
     if not traits.subtracts or call.inputs[0].shape != pair.got.shape:
         return ""
@@ -58,6 +72,30 @@ def _one(call: OpCall, pair: Pair, traits: Traits) -> str:
     got, expected = pair.sample
     most = (traits.adds or traits.subtracts) and np.mean((got == 1) & (expected != 1)) > 0.5
     return f"most values vanish beside 1 in {pair.dtype.name}, before a logarithm; use log1p" * bool(most)
+
+
+def _stepped(call: OpCall, pair: Pair, traits: Traits) -> str:
+    """Evenly spaced values are positions, a position bias, a grid or a schedule."""
+    if not (traits.casts or traits.counts or traits.scales) or pair.got.ndim == 0:
+        return ""
+    row = (-1,) * (pair.got.ndim - 1)
+    got = pair.got[row]
+    if got.size < _SHORTEST_RAMP or (merged := np.mean(got[1:] == got[:-1])) < 0.25:
+        return ""
+    steps = np.diff(pair.expected[row])
+    even = (np.abs(steps - steps[0]) < np.abs(steps[0]) / 10).all()
+    return f"{merged:.0%} of evenly spaced values merge with their neighbour in {pair.dtype.name}" * bool(
+        even
+    )
+
+
+def _rounded(call: OpCall, pair: Pair, traits: Traits) -> str:
+    """A vector of frequencies or of times is cast to 16 bits."""
+    is_vector = pair.got.size == max(pair.got.shape, default=1) <= _LONGEST_FACTOR
+    if not traits.casts or not is_vector or eps_of(pair.dtype) <= FLOAT32_EPS:
+        return ""
+    message = f"it rounds a factor of large angles to {pair.dtype.name}, which moves them by a radian or more"
+    return message * bool(np.not_equal(*pair.sample).any())
 
 
 def _coarse(call: OpCall, pair: Pair, traits: Traits) -> str:

@@ -140,6 +140,44 @@ def angles_are_too_coarse():
     return torch.cat([angles, angles], -1).cos()
 
 
+def frequencies_are_cast_with_the_model():
+    frequencies = (10000 ** -torch.linspace(0, 1, 32)).bfloat16()  # lossy forward
+    angles = torch.outer(torch.arange(4096).float(), frequencies.float())
+    return angles.cos(), angles.sin()
+
+
+def position_bias_is_cast():
+    slopes = 2 ** -torch.arange(1.0, 5)
+    bias = (slopes[:, None] * torch.arange(2048)).bfloat16()  # lossy forward
+    return torch.softmax(torch.randn(4, 2048).bfloat16() + bias, -1)
+
+
+def noise_schedule_is_cast():
+    kept = (1 - torch.linspace(1e-4, 0.02, 1000)).bfloat16()  # lossy forward
+    return kept.cumprod(0)
+
+
+def ids_are_promoted():
+    ids = torch.arange(3000, 3064)[:, None]
+    return torch.cat([torch.randn(64, 4).bfloat16(), ids], 1)  # lossy forward
+
+
+def weights_never_decay():
+    w = torch.randn(16, 16).bfloat16()
+    for _ in range(10):
+        w.mul_(1 - 1e-4)  # lossy forward
+    return w
+
+
+def image_is_not_scaled_to_bytes():
+    return torch.rand(16, 16).to(torch.uint8)  # lossy forward
+
+
+def grid_misses_its_pixels():
+    image, grid = torch.randn(1, 2, 4, 600).bfloat16(), (torch.rand(1, 8, 8, 2) * 2 - 1).bfloat16()
+    return F.grid_sample(image, grid, align_corners=False)  # wrong forward
+
+
 def variance_cancels():
     x = torch.randn(32, 64) * 0.01 + 100
     variance = x.pow(2).mean(-1) - x.mean(-1).pow(2)  # lossy forward

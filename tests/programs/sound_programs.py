@@ -83,6 +83,20 @@ def rotary_angles_in_float32():
     return torch.outer(torch.arange(4096).float(), torch.rand(8)).cos().bfloat16()
 
 
+def short_sequences_bear_narrow_frequencies():
+    frequencies = (10000 ** -torch.linspace(0, 1, 32)).bfloat16()
+    return torch.outer(torch.arange(64).float(), frequencies.float()).cos()
+
+
+def activation_is_swept():
+    return F.gelu(torch.linspace(-4, 4, 4096).bfloat16())
+
+
+def batch_norm_sums_a_long_channel():
+    images = torch.randn(64, 4, 64, 64).contiguous(memory_format=torch.channels_last)
+    return F.batch_norm(images / 100, None, None, training=True)
+
+
 def autocast_to_bfloat16():
     model = network()
     optimizer = torch.optim.AdamW(model.parameters())

@@ -137,10 +137,7 @@ class AuditSink(Sink):
         risk = None
         if loss := judgement.loss:
             line = op, record.file, record.line
-            risk = Risk(
-                loss.waits_for,
-                partial(self._ledger.fold, line, verdict, partial(examination.finding, "loss")),
-            )
+            risk = Risk(loss, partial(self._ledger.fold, line, verdict, partial(examination.finding, "loss")))
         self._risks.follow(record, forward.traits, risk)
         saved = forward.taint if record.phase == BACKWARD else Taint()
         self._nonfinite.follow(record, forward.traits, saved, verdict, examination.birth)
