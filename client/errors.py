@@ -82,6 +82,6 @@ class BrokerLost(OpscopeError):
 
 
 class Refused(OpscopeError):
-    """Trying again cannot help: a size is past a limit, or an address, key, option or init file is at fault."""
+    """Trying again cannot help: a limit, an address, a key, an option or an init file is at fault."""
 
     exit_status = _USER_AT_FAULT

@@ -26,13 +26,14 @@ class Part:
 P = TypeVar("P", bound=Part)
 
 
-@functools.cache
 def provides(framework: str, part: type[Part]) -> bool:
     """Whether `framework` is known and its adapter implements `part`. Imports no framework."""
-    return (
-        framework in FRAMEWORKS
-        and importlib.util.find_spec(f"{__name__}.{framework}.{part.module}") is not None
-    )
+    return framework in FRAMEWORKS and _exists(framework, part.module)
+
+
+@functools.cache
+def _exists(framework: str, module: str) -> bool:
+    return importlib.util.find_spec(f"{__name__}.{framework}.{module}") is not None
 
 
 def adapter(framework: str, part: type[P]) -> P:
