@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import json
 import re
 import unicodedata
 import warnings
@@ -78,7 +79,7 @@ def _check_size(size: int) -> None:
 
 def _text_lines(data: bytes) -> Iterator[Line]:
     try:
-        lines = io.StringIO(data.decode("utf-8-sig"), newline=None).readlines()
+        lines = io.StringIO(data.decode(json.detect_encoding(data)), newline=None).readlines()
     except UnicodeDecodeError as error:
         row = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f'row {row} is not UTF-8 text. Save the file as "CSV UTF-8" or as .xlsx') from None

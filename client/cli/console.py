@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -43,8 +43,7 @@ def progress(action: str, total: int | None = None) -> Iterator[Callable[[int, s
         expand=True,
         transient=True,
         redirect_stdout=sys.stdout.isatty(),  # Else a job's prints would leave their pipe for stderr.
-        disable=not sys.stderr.isatty(),
     )
     task = bar.add_task(printable(action), total=total, text="")
-    with bar:
+    with bar if sys.stderr.isatty() else nullcontext():
         yield lambda done, text: bar.update(task, completed=done, text=printable(text))

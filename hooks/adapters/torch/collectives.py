@@ -122,7 +122,7 @@ def _kernel(overload: Any, name: str) -> Callable[..., Any]:
 
 def _settings(given: dict[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {name: given[name] for name in ("root_rank", "src", "dst") if name in given}
-    if "reduce_op" in given:
+    if hasattr(given.get("reduce_op"), "op"):  # PyTorch 2.6 does not say which reduction it is.
         settings["op"] = _REDUCTIONS[given["reduce_op"].op()]
     return settings
 

@@ -66,6 +66,12 @@ def _default_device() -> Any:
     return context and context.device
 
 
+def _set_default_device(device: Any) -> None:
+    torch.set_default_device(device)
+    if device is None:  # PyTorch 2.6 leaves a None here, on which `get_default_device` fails.
+        del torch._GLOBAL_DEVICE_CONTEXT.device_context
+
+
 def _pop_modes(depth: int) -> None:
     while _C._len_torch_function_stack() > depth:
         _C._pop_torch_function_stack()
@@ -87,7 +93,7 @@ def _in_process_group() -> bool:
 
 _SETTINGS: list[_Setting] = [
     (torch.get_default_dtype, torch.set_default_dtype),
-    (_default_device, torch.set_default_device),
+    (_default_device, _set_default_device),
     (_C._len_torch_function_stack, _pop_modes),
     (_C._len_torch_dispatch_stack, _pop_dispatch_modes),
     (torch.is_inference_mode_enabled, _set_inference_mode),

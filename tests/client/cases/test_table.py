@@ -84,6 +84,7 @@ SAVED = {
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "byte-order mark": "\ufeff" + CLEAN,
+    "Excel's Unicode text": as_csv([HEADER, *ROWS], delimiter="\t").encode("utf-16"),
     "semicolons": as_csv([HEADER, *ROWS], delimiter=";"),
     "Excel's separator line": "sep=;\n" + as_csv([HEADER, *ROWS], delimiter=";"),
     "tabs": as_csv([HEADER, *ROWS], delimiter="\t"),

@@ -21,6 +21,8 @@ def audit():
 @pytest.fixture
 def replace_kernel():
     """`replace_kernel(op, kernel)` makes `kernel(real, *args)` the CPU kernel of an ATen op."""
+    if not hasattr(torch.library, "get_kernel"):
+        pytest.skip("replacing a kernel needs torch.library.get_kernel, which PyTorch 2.9 added")
     library = torch.library.Library("aten", "IMPL")
 
     def replace(op, kernel):

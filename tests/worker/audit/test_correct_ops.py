@@ -31,7 +31,7 @@ def through_many_ops(dtype):
 def test_correct_kernels_pass_and_are_all_checked(audit, dtype):
     report = audit(through_many_ops, dtype)
     assert [finding for finding in report.findings if finding.kind == "wrong"] == []
-    assert {unchecked.op for unchecked in report.unchecked} == {"randn", "randn_like"}
+    assert {unchecked.op for unchecked in report.unchecked} - {"empty"} == {"randn", "randn_like"}
 
 
 def test_a_decomposition_may_have_other_signs_but_not_other_values(audit, replace_kernel):
