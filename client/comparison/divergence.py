@@ -28,6 +28,8 @@ from opscope.hooks.judge.op_table import UNINITIALISED
 from opscope.hooks.record import FORWARD, Record
 
 Status = Literal["agrees", "begins", "inherits", "amplifies", "unchecked"]
+_GAIN_OF_NOISE = 100
+"""A result that has cancelled further than this may be mostly rounding."""
 
 
 @dataclass(slots=True)
@@ -120,22 +122,33 @@ def _excess(pair: Pair, calls: tuple[Record, Record], result: Operand) -> float:
     sides = (pair.a, calls[0], result.a), (pair.b, calls[1], result.b)
     growths = [growth(record, call, result.position, entry) for record, call, entry in sides]
     gain = max(each.gain for each in growths)
+    pole = max(each.pole for each in growths)
     rounding = max(result.rounding, *(each.rounding for each in growths))
     flipped = max(flips(*side, handed.call_error) for side in sides)
 
-    def against(error: float, explained: float) -> float:
-        return (
-            error / ((explained + rounding) * gain + flipped) if explained + rounding + flipped else math.inf
-        )
+    def against(error: float, explained: float, own: float = rounding) -> float:
+        allowed = (explained * pole + own) * gain + flipped if explained or own else flipped
+        return error / allowed if allowed else math.inf
 
     if handed.legacy.origin:
         return against(apart.error, SLACK_AFTER_DIVERGENCE * noise)
     slack = SLACK_FOR_ESTIMATES if apart.estimated else SLACK
     # Noise hardly moves the norm of a large tensor, so a wrong scale shows there long before.
     moved = noise * min(slack, 0.5 + 4 * slack / math.sqrt(math.prod(result.a.shape)))
+    # And the op's own rounding does not scale all its elements alike, unless that is all there is to them.
+    is_rescaled = gain < _GAIN_OF_NOISE and _is_rescaled(result)
     return max(
         against(apart.error, slack * noise),
-        against(apart.shift, 3 * handed.shift + moved),
+        against(
+            apart.shift, 3 * handed.shift + moved, rounding * min(1, 3 / gain) if is_rescaled else rounding
+        ),
         # And a few wrong elements show in the largest difference.
         0.0 if flipped else against(apart.peak / 2, SLACK * max(handed.peak, noise)),
     )
+
+
+def _is_rescaled(result: Operand) -> bool:
+    """Whether B is A times a number, in many elements."""
+    apart, entry = result.distance, result.a
+    is_spread = 3 * max(abs(entry.min or 0), abs(entry.max or 0)) < (entry.norm or 0)
+    return is_spread and apart.cosine is not None and 1 - apart.cosine < apart.shift**2 / 8

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from opscope.client.comparison.distance import FLOAT32_EPSILON, limits
 from opscope.client.comparison.side import common_name
+from opscope.hooks.arguments import Slot
 from opscope.hooks.judge.op_table import RANDOM, UNINITIALISED, traits_of
 from opscope.hooks.record import FORWARD, Entry, Record
 
@@ -40,6 +41,7 @@ _KINDS = {
     "steep": "exp exp2 expm1 sin cos tan sinh cosh polar *softmax sigmoid tanh *cross_entropy",
     "attention": "*attention*",
     "composite": "*attention* lstm* gru* rnn* *transformer*",
+    "quotient": "div divide true_divide",
     "pole": "div divide true_divide reciprocal rsqrt log log2 log10 addcdiv atan2",
     "pole in its slope": "sqrt",
     "jump": "round floor ceil trunc sign sgn frac fmod remainder floor_divide heaviside *quantize* unique*"
@@ -85,6 +87,8 @@ class Growth(NamedTuple):
     gain: float
     """What the op multiplies its inputs' errors and its own rounding by."""
     rounding: float
+    pole: float
+    """A further gain for its inputs' errors alone, from dividing by values near 0."""
 
 
 def growth(record: Record, call: Record, position: int, result: Entry) -> Growth:
@@ -98,7 +102,7 @@ def growth(record: Record, call: Record, position: int, result: Entry) -> Growth
     gain = max(1.0, scale / result.norm) if result.norm else math.inf if scale else 1.0
     if inputs:
         gain *= _sensitivity(record, inputs)
-    return Growth(gain, _rounding(record, call, result))
+    return Growth(gain, _rounding(record, call, result), _pole(record, call, inputs[-1]) if inputs else 1.0)
 
 
 def flips(record: Record, call: Record, result: Entry, noise: float) -> float:
@@ -154,14 +158,22 @@ def _sensitivity(record: Record, inputs: list[Entry]) -> float:
         gain *= max(1, min(_rms(first), abs(first.max or 0)))
     if is_a(record, "attention") and len(inputs) > 2 and first.shape:
         gain *= max(1, _rms(first) * _rms(inputs[1]) * math.sqrt(first.shape[-1]) / 2)
-    if is_a(record, "pole") or (is_a(record, "pole in its slope") and record.phase != FORWARD):
-        low, high = inputs[-1].min or 0, inputs[-1].max or 0
-        has_one_sign = low * high > 0
-        gain *= max(1, _rms(inputs[-1]) / min(abs(low), abs(high)) if has_one_sign else _size(inputs[-1]))
     if is_a(record, "centring") and _rms(first):
         gain /= math.sqrt(max(1 - ((first.mean or 0) / _rms(first)) ** 2, 1e-12))
     # A summary does not show a channel whose mean is far above its spread.
     return gain * 4 if is_a(record, "centring by channel") else gain
+
+
+def _pole(record: Record, call: Record, last: Entry) -> float:
+    """`last` is the call's last input that is a float."""
+    if not (is_a(record, "pole") or (is_a(record, "pole in its slope") and record.phase != FORWARD)):
+        return 1.0
+    leads = last is call.inputs[0] and call.args and isinstance(call.args[0], Slot)
+    if is_a(call, "quotient") and leads and ".__r" not in call.function:  # It is divided by a number.
+        return 1.0
+    low, high = last.min or 0, last.max or 0
+    has_one_sign = low * high > 0
+    return max(1, _rms(last) / min(abs(low), abs(high)) if has_one_sign else _size(last))
 
 
 def _rounding(record: Record, call: Record, result: Entry) -> float:

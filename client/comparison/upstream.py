@@ -58,7 +58,7 @@ class Upstream:
         handed = merged(self.legacies.get(maker.id, Legacy()) for maker in sources)
         call = self.side.call_of(record)
         growths = [growth(record, call, n, entry) for n, entry in enumerate(results_of(record)) if entry]
-        gain = max((each.gain for each in growths), default=1.0)
+        gain = max((each.gain * each.pole for each in growths), default=1.0)
         rounding = max((each.rounding for each in growths), default=0.0)
         detour = handed.detour or ((self.side, record) if _may_change(record) else None)
         unset = handed.unset or (record.phase == FORWARD and is_a(record, "unset"))

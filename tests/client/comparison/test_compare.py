@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from opscope.client import compare
 from opscope.hooks import capture, wrap_primitive
+from opscope.hooks.record import Summary
 
 both_ways = pytest.mark.parametrize("tensors", [True, False], ids=["values", "summaries"])
 
@@ -310,3 +311,35 @@ def test_swapping_the_factors_of_a_product_is_no_divergence(tensors):
         branching_trace(tensors=tensors), branching_trace(tensors=tensors, join=lambda x, y: y * x)
     )
     assert {(record.status, record.error) for record in report.records} == {("agrees", 0)}
+
+
+@pytest.mark.parametrize(
+    ("op", "function", "dtypes"),
+    [
+        ("div", lambda x, w: x / 8, (torch.float32, torch.bfloat16)),
+        ("div", lambda x, w: x / w[0], (torch.bfloat16,) * 2),
+        ("mean", lambda x, w: x.mean(0), (torch.bfloat16,) * 2),
+        (
+            "scaled_dot_product_attention",
+            lambda x, w: F.scaled_dot_product_attention(x, w, w),
+            (torch.bfloat16,) * 2,
+        ),
+    ],
+    ids=["by a number", "by a tensor", "mean", "attention"],
+)
+def test_summaries_show_a_wrong_scale_in_a_sensitive_op_in_bfloat16(op, function, dtypes):
+    def trace(dtype):
+        torch.manual_seed(0)
+        x, w = torch.randn(128, 64).to(dtype), torch.randn(64, 64).to(dtype)
+        with capture() as recorded:
+            function(x, w)
+        return recorded
+
+    a, b = map(trace, dtypes)
+    assert not compare(a, b).findings
+    (output,) = b[f"{op}.0.forward"].outputs
+    *figures, nans, infs, sketch = output.summary
+    output._summary = Summary(
+        *(1.05 * each for each in figures), nans, infs, [1.05 * each for each in sketch]
+    )
+    assert blamed(compare(a, b)) == [(f"{op}.0.forward", "")]
