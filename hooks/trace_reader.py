@@ -33,6 +33,10 @@ class TraceFile(Sequence[Record]):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.fspath(path)
         with open(path, "rb") as file:
+            if not file.seekable():
+                raise ValueError(
+                    f"{self._path} is a pipe, and a trace is read in place. Save it to a file first."
+                )
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
         self._size = os.fstat(self._descriptor).st_size

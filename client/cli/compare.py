@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from opscope.client.cli.exits import CLEAN, USER_AT_FAULT
 from opscope.client.cli.report_files import ReportFiles, add_report_arguments
 
 
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
             mapping=dict(arguments.map),
             on_progress=lambda done, total: show(100 * done // total, f"{done:,} of {total:,} records"),
         )
-    return files.deliver(report)
+    return files.deliver(report) or (USER_AT_FAULT if report.stopped else CLEAN)
 
 
 def _renaming(text: str) -> tuple[str, str]:

@@ -60,10 +60,19 @@ def compare(
     notes = _notes_on_modules(first, second)
     for side, trace in zip((first, second), traces, strict=True):
         notes += [f"{side.label}: {note}" for note in trace.notes]
-        notes += [f"{side.label}: the trace was cut short, so its last records are missing."] * trace.cut
     if any(pair.result and pair.result.distance.estimated for pair in pairs):
         notes.append("Errors are estimated from summaries. Capture both runs with tensors for exact ones.")
-    return Comparison((name_a, name_b), findings(first, second, pairs), pairs, unmatched, notes)
+    stopped = "; ".join(_early_ends(traces, unmatched)) or None
+    return Comparison((name_a, name_b), findings(first, second, pairs), pairs, unmatched, notes, stopped)
+
+
+def _early_ends(traces: list[Trace], unmatched: list[tuple[int, str, Record]]) -> Iterator[str]:
+    for label, trace in zip("AB", traces, strict=True):
+        last = trace[-1]
+        if trace.cut:
+            yield f"{label} was cut short after {last.name}"
+        elif last.error and any((side, record.id) == (label, last.id) for _, side, record in unmatched):
+            yield f"{label} ends where {last.name} raised {last.error}"
 
 
 def _unmatched(side: Side, matched: set[int], paired: list[Record]) -> Iterator[tuple[int, str, Record]]:

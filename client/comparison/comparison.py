@@ -54,6 +54,7 @@ class Comparison(Report):
         pairs: list[Pair],
         unmatched: list[tuple[int, str, Record]],
         notes: list[str],
+        stopped: str | None,
     ) -> None:
         """Each unmatched record comes with the number of pairs that ran before it, and its side."""
         self.records: list[Difference] = [_difference(pair) for pair in pairs]
@@ -65,7 +66,7 @@ class Comparison(Report):
         unchecked = [
             Unchecked(pair.a.name, pair.a.op, pair.remark) for pair in pairs if pair.status == "unchecked"
         ]
-        super().__init__(Outcome(findings, verdicts, unchecked, notes))
+        super().__init__(Outcome(findings, verdicts, unchecked, notes), stopped=stopped)
         self._names = names
         self._remarks = [pair.remark for pair in pairs]
         self._unmatched = [
@@ -78,7 +79,7 @@ class Comparison(Report):
         return {
             "a": self._names[0],
             "b": self._names[1],
-            **{key: shared[key] for key in ("checked", "findings", "notes", "unchecked")},
+            **{key: shared[key] for key in ("checked", "findings", "notes", "stopped", "unchecked")},
             "unmatched": [record._asdict() for record in self.unmatched],
             "records": [record._asdict() for record in self.records],
         }

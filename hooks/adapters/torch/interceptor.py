@@ -88,6 +88,8 @@ class TorchInterceptor(Interceptor):
             return _name(tensor.layout)
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             return "torch.func"
+        if torch._C._functorch.is_legacy_batchedtensor(tensor):
+            return "vectorized"
         return f"{_name(tensor.dtype)} {type(tensor).__name__}"
 
     def memory(self, tensor: Any) -> Any:

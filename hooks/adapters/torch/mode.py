@@ -32,6 +32,7 @@ _FAST_PATH = (
 )
 _SCRIPTED = "ops inside TorchScript are not seen"
 _SECOND_ORDER = "the ops that differentiate a gradient (create_graph=True) are not seen"
+_NO_FORWARD = "a backward pass is not seen, because its forward pass ran outside the capture"
 
 _HAS_FAST_PATH = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
 _PLUMBING = (
@@ -75,6 +76,8 @@ class Mode(TorchFunctionMode):
             return record_call(self.recorder, op, function, args, kwargs)
         if known is Role.BACKWARD and kwargs.get("create_graph"):
             self.recorder.note(_SECOND_ORDER)
+        if known is Role.BACKWARD and not (self.recorder.step_number or self.recorder.counts):
+            self.recorder.note(_NO_FORWARD)
         try:
             with _stack([Mode(self.recorder, _current_graph_task_id()) if known is Role.BACKWARD else self]):
                 return _undispatched(function)(*args, **kwargs)

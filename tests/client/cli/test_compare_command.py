@@ -36,7 +36,9 @@ def test_the_exit_status_says_whether_the_traces_diverge(compare, tmp_path):
 def test_a_trace_that_was_cut_short_is_compared_and_says_so(compare, tmp_path):
     whole = (tmp_path / "right").read_bytes()
     (tmp_path / "cut").write_bytes(whole[:-20])
-    _, out, _ = compare("right", "cut")
+    status, out, _ = compare("right", "cut")
+    assert status == 2
+    assert "No findings so far" in out
     assert "B: " in out
     assert "cut" in out.split("B: ")[-1]
 

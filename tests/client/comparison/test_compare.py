@@ -343,3 +343,12 @@ def test_summaries_show_a_wrong_scale_in_a_sensitive_op_in_bfloat16(op, function
         *(1.05 * each for each in figures), nans, infs, [1.05 * each for each in sketch]
     )
     assert blamed(compare(a, b)) == [(f"{op}.0.forward", "")]
+
+
+def test_a_run_that_ends_at_a_failing_op_of_its_own_has_stopped_early():
+    with capture() as whole:
+        torch.ones(2).exp()
+    with pytest.raises(RuntimeError), capture() as failed:
+        torch.ones(2) @ torch.ones(3)
+    assert compare(whole, failed).stopped.startswith("B ends where matmul.0.forward raised RuntimeError")
+    assert compare(failed, failed).stopped is None

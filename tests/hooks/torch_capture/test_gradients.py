@@ -326,3 +326,11 @@ def test_a_complex_gradient_is_recorded_as_autograd_gives_it():
         (z.conj() * 2j).imag.sum().backward()
     assert_array_equal(trace["conj.0.backward"].grad_inputs[0].value, z.grad.resolve_conj())
     assert_array_equal(trace["conj.0.forward"].outputs[0].value, np.conj(z.detach().numpy()))
+
+
+def test_a_backward_pass_whose_forward_was_not_captured_is_noted():
+    loss = leaf(2).exp().sum()
+    with capture() as trace:
+        loss.backward()
+    assert len(trace) == 0
+    assert "forward pass ran outside the capture" in trace.notes[0]
