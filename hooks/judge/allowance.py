@@ -16,7 +16,7 @@ import numpy as np
 
 from opscope.hooks.judge.op_table import Traits
 from opscope.hooks.judge.pair import Pair
-from opscope.hooks.judge.precision import FLOAT32_EPS, MASK_LEVEL, limits_of, wide_dtype
+from opscope.hooks.judge.precision import FLOAT32_EPS, MASK_LEVEL, largest_finite, limits_of, wide_dtype
 from opscope.hooks.judge.tolerance import Tolerance
 from opscope.hooks.op_call import Array, OpCall
 
@@ -182,7 +182,4 @@ def _typical(pair: Pair) -> float:
 
 def _unit(call: OpCall) -> float:
     """What the 1 in an op's formula has become in its result."""
-    if not call.backward:
-        return 1.0
-    sizes = np.abs(_sources(call)[0].ravel(order="K")[:4096].astype(np.complex128))
-    return float(sizes[np.isfinite(sizes)].max(initial=0))
+    return largest_finite(_sources(call)[0]) if call.backward else 1.0

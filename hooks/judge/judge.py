@@ -21,7 +21,7 @@ from opscope.hooks.judge.judgement import Fault, Judgement
 from opscope.hooks.judge.loss import loss_in
 from opscope.hooks.judge.op_table import NOT_UNIQUE
 from opscope.hooks.judge.pair import Mismatch, Pair, paired
-from opscope.hooks.judge.precision import as_autocast, limits_of, widened, working_eps
+from opscope.hooks.judge.precision import as_autocast, largest_finite, limits_of, widened, working_eps
 from opscope.hooks.judge.risk import risk_in
 from opscope.hooks.judge.ties import untied
 from opscope.hooks.judge.tolerance import Tolerance
@@ -78,7 +78,8 @@ class _Hearing:
         ]
         if certain:
             worst = max(certain, key=lambda trial: trial.score)
-            return Judgement(min(worst.score, HIGHEST_SCORE), fault=worst.fault(call))
+            fault = replace(worst.fault(call), garbage=_is_garbage(worst.pair))
+            return Judgement(min(worst.score, HIGHEST_SCORE), fault=fault)
         if failed:
             raise NoReference(NOT_UNIQUE)
         births = (birth_in(call, trial.pair) for trial in trials if trial.nonfinite)
@@ -184,6 +185,11 @@ class _Hearing:
             if true is not None and true.shape == pairs[0].got.shape
             else pairs
         )
+
+
+def _is_garbage(pair: Pair) -> bool:
+    got, expected = largest_finite(pair.got), largest_finite(pair.expected)
+    return got > 16 * expected or expected > 16 * got
 
 
 def _identical(pair: Pair) -> bool:

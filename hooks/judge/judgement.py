@@ -21,6 +21,8 @@ class Fault:
     evidence: Evidence | None = None
     waits_for: str = ""
     """For a loss that matters only later: what an op's trait `magnifies` must hold, or `REPETITION`."""
+    garbage: bool = False
+    """Whether a wrong result is of another order of magnitude than the right one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -188,4 +188,7 @@ def _read(call: OpCall) -> list[Array]:
 def _counts_something(array: Array) -> bool:
     """Large floats are all whole numbers, by their spacing alone."""
     eps = eps_of(array.dtype)
-    return not eps or (_whole(wide := widened(array)) and np.abs(wide).min() * eps < 0.25)
+    if not eps:
+        return True
+    sizes = np.abs(widened(array[array != 0]))
+    return _whole(sizes) and np.count_nonzero(sizes * eps < 0.25) >= sizes.size / 10

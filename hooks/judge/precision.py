@@ -64,6 +64,13 @@ def widened(array: Array) -> Array:
     return wide.transpose(np.argsort(order))
 
 
+def largest_finite(array: Array) -> float:
+    """The size of the largest element, leaving out NaN and Inf."""
+    sizes = np.abs(array.astype(np.float32) if array.itemsize < 4 else array)
+    largest = float(sizes.max(initial=0))
+    return largest if np.isfinite(largest) else float(sizes[np.isfinite(sizes)].max(initial=0))
+
+
 def working_eps(call: OpCall, got: Results, traits: Traits) -> float:
     """The coarsest rounding that a correct kernel may apply to its inputs, or on its way."""
     arrays = [array for array in (*got.outputs, *got.changed.values()) if array is not None]

@@ -88,6 +88,20 @@ def short_sequences_bear_narrow_frequencies():
     return torch.outer(torch.arange(64).float(), frequencies.float()).cos()
 
 
+def large_activations_are_no_integers():
+    activations = (torch.randn(32, 32) * 1e7).relu().bfloat16()
+    return activations * activations.T
+
+
+def padding_comes_first_and_has_no_gradient():
+    x = (torch.randn(2, 8192) * 6).requires_grad_()
+    F.gelu(x)[1].sum().backward()
+
+
+def sum_is_written_to_a_wider_tensor():
+    return torch.add(*torch.randn(2, 16, 16).half(), out=torch.empty(16, 16))
+
+
 def activation_is_swept():
     return F.gelu(torch.linspace(-4, 4, 4096).bfloat16())
 

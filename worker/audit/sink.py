@@ -19,13 +19,12 @@ from opscope.hooks.op_call import Array
 from opscope.hooks.record import BACKWARD, FORWARD, Record
 from opscope.hooks.sink import LiveCall, Sink
 from opscope.worker.audit.examination import Examination, Forward, call_of, shapes_of
+from opscope.worker.audit.garbage import GARBAGE, Garbage, garbage_explains
 from opscope.worker.audit.ledger import Ledger
 from opscope.worker.audit.nonfinite import Nonfinite, Taint
 from opscope.worker.audit.risks import Risk, Risks
 from opscope.worker.audit.waiting import Waiting
 
-_GARBAGE = 1e15
-"""No kernel can be expected to square a value this large."""
 _LOWERED = {"tf32": "TF32", "bf16": "bfloat16"}
 _ENGINES = {"matmul": "matmuls", "conv": "convolutions"}
 
@@ -43,11 +42,10 @@ class AuditSink(Sink):
     ) -> None:
         self._ledger, self._waiting, self._device, self._references = ledger, waiting, device, references
         self._phases = phases or (FORWARD, BACKWARD)
-        self._nonfinite, self._risks = Nonfinite(ledger), Risks()
+        self._nonfinite, self._risks, self._garbage = Nonfinite(ledger), Risks(), Garbage()
         self._forwards: dict[int | None, Forward] = {}
         self._released: deque[int | None] = deque()
         self._step = 0
-        self._garbage_about = False
         self._latest: Record | None = None  # While its values live, the next op's inputs need no new copy.
         self.ops: set[str] = set()
         """The names of the ops that ran."""
@@ -119,23 +117,22 @@ class AuditSink(Sink):
                     self._waiting.drop(ticket)
 
     def _conclude(self, record: Record, forward: Forward, examination: Examination) -> None:
-        if self._garbage_about and examination.takes_beyond(_GARBAGE):
-            self._ledger.verdict(record, None, "its input is a wrong op's garbage")
+        judgement, op = examination.judgement, plain_name(record.op)
+        takes_garbage = self._garbage.follow(record, judgement.fault)
+        if takes_garbage and garbage_explains(examination):
+            self._ledger.verdict(record, None, GARBAGE)
             self._nonfinite.disown(record)
             return
-        judgement, op = examination.judgement, plain_name(record.op)
         verdict = self._ledger.verdict(record, judgement.score, judgement.reason, judgement.detail)
         # A float16 backward may overflow on its way, and a gradient scaler may be there for it.
         scalable = record.phase == BACKWARD and "float16" in forward.call.output_dtypes
         if (fault := judgement.fault) and not (scalable and fault.kind == "nonfinite"):
             self._ledger.fold(op, verdict, partial(examination.finding, "fault"))
             self._nonfinite.disown(record)
-            if worst := fault.worst:
-                self._garbage_about |= abs(worst.expected) < _GARBAGE < abs(worst.got) < float("inf")
             return
 
         risk = None
-        if loss := judgement.loss:
+        if (loss := judgement.loss) and not takes_garbage:
             line = op, record.file, record.line
             risk = Risk(loss, partial(self._ledger.fold, line, verdict, partial(examination.finding, "loss")))
         self._risks.follow(record, forward.traits, risk)
