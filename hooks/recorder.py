@@ -89,15 +89,17 @@ class Recorder:
         self.hidden_threads: set[int] = set()
         self.modules = ModulePaths()
         self.origins = Origins()
-        self.reader = Reader(sink, self.note)
         self.source_lines = SourceLines()
         self.templates = Templates()
         self.lock = threading.RLock()
         """Held while the reader or the sink is in use, since each device's backward has its own thread."""
+        self._notes: set[str] = set()
+        # No method: the reader holds it, and a cycle would keep a dropped trace's tensors until a collection.
+        self.note: Callable[[str], None] = partial(_note_once, sink, self.lock, self._notes)
+        self.reader = Reader(sink, self.note)
         self._device = device
         self._thread: int | None = None
         self._open = self._paused = self._suspended = False
-        self._notes: set[str] = set()
         self._attachments = ExitStack()
         self._interceptions: dict[Interceptor, ExitStack] = {}
 
@@ -232,12 +234,6 @@ class Recorder:
         for call in [*self.unfinished]:
             call.end_early(error)
 
-    def note(self, text: str) -> None:
-        with self.lock:
-            if text not in self._notes:
-                self._notes.add(text)
-                self.sink.note(text)
-
     def note_thread(self, name: str) -> None:
         if self.recording and "threads" not in self._notes:
             self._notes.add("threads")
@@ -283,6 +279,13 @@ class Recorder:
         missed = [step for step in self.filters.steps or () if step > self.step_number]
         if missed:
             self.note(f"the run ended in step {self.step_number}, before step {min(missed)}")
+
+
+def _note_once(sink: Sink, lock: threading.RLock, noted: set[str], text: str) -> None:
+    with lock:
+        if text not in noted:
+            noted.add(text)
+            sink.note(text)
 
 
 @contextmanager

@@ -1,5 +1,8 @@
 """Looking records up, printing a trace and exporting it."""
 
+import gc
+import weakref
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -22,6 +25,18 @@ def test_records_can_be_looked_up_while_the_capture_runs():
         assert "negate.0.forward" not in trace
         negate(np.ones(1))
         assert trace["negate.0.forward"] is trace[-1]
+
+
+def test_a_dropped_trace_frees_its_values_without_a_garbage_collection():
+    gc.disable()
+    try:
+        trace = traced(np.ones(3))
+        elements = weakref.ref(trace[0].outputs[0].value.base)
+        assert elements() is not None
+        del trace
+        assert elements() is None
+    finally:
+        gc.enable()
 
 
 def test_a_missing_name_is_answered_with_those_like_it():
