@@ -191,4 +191,4 @@ def _counts_something(array: Array) -> bool:
     if not eps:
         return True
     sizes = np.abs(widened(array[array != 0]))
-    return _whole(sizes) and np.count_nonzero(sizes * eps < 0.25) >= sizes.size / 10
+    return _whole(sizes) and bool(np.count_nonzero(sizes * eps < 0.25) >= sizes.size / 10)

@@ -117,7 +117,7 @@ _ACTIVATIONS = """
 _LOSSES = "*cross_entropy* *log_softmax *logsumexp logcumsumexp *soft_margin_loss ctc_loss cosine_*"
 _PRODUCTS = """
     linear bilinear matmul mm bmm mv addmm addmv addbmm baddbmm einsum tensordot inner dot *multi_dot
-    *matrix_power cdist *attention* *transformer*
+    *matrix_power grouped_mm cdist *attention* *transformer*
 """
 _RECURRENT = "lstm gru rnn_tanh rnn_relu"
 _EXTREMES = "max min amax amin aminmax argmax argmin median nanmedian mode cummax cummin sort argsort"

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opscope.hooks.adapters.replayer import OPAQUE, RANDOM, NoReference, Replayer, named
+from opscope.hooks.adapters.replayer import NO_KERNEL, OPAQUE, RANDOM, NoReference, Replayer, named
 from opscope.hooks.adapters.torch.replay_modes import NOISE_SOURCE, Noise, WithoutProducts
 from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
 from opscope.hooks.arguments import Constant, Opaque, fill, leaves
@@ -51,6 +51,8 @@ class TorchReplayer(Replayer):
     def replay(self, function: Callable[..., Any], call: OpCall, *, wide: bool, noise: float = 0) -> Results:
         if wide and function in _NARROWING:
             function = torch.Tensor.double
+        if wide and function is getattr(torch, "_grouped_mm", None):
+            function = _grouped_mm
         if _dropout(call) == NO_DROPOUT:
             call = _with_dropout(call, 0.0)
         default = next(
@@ -134,6 +136,16 @@ def _forward(
     returned = [leaf for leaf in leaves(function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
     changed = {position: tensors[position] for position in call.changes}
     return returned or list(changed.values()), changed
+
+
+def _grouped_mm(
+    rows: torch.Tensor, experts: torch.Tensor, offs: torch.Tensor | None = None, bias: Any = None, **_: Any
+) -> torch.Tensor:
+    """A mixture of experts' product, which PyTorch has no float64 kernel for."""
+    if offs is None or bias is not None or (rows.ndim, experts.ndim) != (2, 3) or offs[-1] != len(rows):
+        raise NoReference(NO_KERNEL)
+    groups = rows.tensor_split(offs[:-1].tolist())
+    return torch.cat([group @ expert for group, expert in zip(groups, experts, strict=True)])
 
 
 class _Weighed(torch.autograd.Function):

@@ -74,3 +74,17 @@ def test_dropout_reruns_change_neither_the_results_nor_the_random_state(audit, t
         torch.load(tmp_path / "audited"), torch.load(tmp_path / "plain"), rtol=0, atol=0
     )
     assert not {"lstm", "scaled_dot_product_attention"} & {unchecked.op for unchecked in report.unchecked}
+
+
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="PyTorch has no grouped_mm")
+def test_a_mixture_of_experts_product_is_checked(audit):
+    def step():
+        rows, experts = (
+            torch.ones(24, 16).cumsum(0).requires_grad_(),
+            torch.arange(768.0).sin().view(3, 16, 16),
+        )
+        ends = torch.tensor([8, 8, 24], dtype=torch.int32)
+        torch.nn.functional.grouped_mm(rows, experts, offs=ends).square().sum().backward()
+
+    report = audit(step)
+    assert (report.findings, report.unchecked) == ([], [])
