@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
+from opscope.client.cli.exits import CLUSTER_AT_FAULT, USER_AT_FAULT
+
 if TYPE_CHECKING:
     from opscope.client.report.report import Report
     from opscope.hooks.trace import Trace
-
-_USER_AT_FAULT = 2
-_CLUSTER_AT_FAULT = 3
 
 
 class OpscopeError(Exception):
     """The base of every error that a request can end with."""
 
-    exit_status: ClassVar[int] = _CLUSTER_AT_FAULT
+    exit_status: ClassVar[int] = CLUSTER_AT_FAULT
     """What the `opscope` command exits with: 2 if the user's input or code is at fault, else 3."""
     trace: Trace | None = None
     """From `capture`: the records that had arrived."""
@@ -29,7 +28,7 @@ class RemoteError(OpscopeError):
     `type` is the name of the exception's class, `message` its text and `traceback` the worker's traceback.
     """
 
-    exit_status = _USER_AT_FAULT
+    exit_status = USER_AT_FAULT
 
     def __init__(self, type: str, message: str, traceback: str = "") -> None:
         super().__init__(type, message, traceback)
@@ -70,7 +69,7 @@ class DeadlineExceeded(OpscopeError):
 class NoSuchDevice(OpscopeError):
     """No registered device matches the selector. The message lists the devices that there are."""
 
-    exit_status = _USER_AT_FAULT
+    exit_status = USER_AT_FAULT
 
 
 class Overloaded(OpscopeError):
@@ -84,4 +83,4 @@ class BrokerLost(OpscopeError):
 class Refused(OpscopeError):
     """Trying again cannot help: a limit, an address, a key, an option or an init file is at fault."""
 
-    exit_status = _USER_AT_FAULT
+    exit_status = USER_AT_FAULT
