@@ -146,11 +146,13 @@ def test_shutdown_waits_for_results_and_callbacks_and_then_takes_no_more(client)
         client.submit(abs, 1)
 
 
-def test_cancel_futures_spares_what_has_started(client, gates, until):
+def test_cancel_futures_spares_what_has_started(cluster, client, gates, until):
     running, waiting = [gates(client), gates(client)], gates(client)
     until(lambda: all(gate.future.running() for gate in running))
+    until(lambda: ask_status(cluster.address)["queued"] == 1)
     client.shutdown(wait=False, cancel_futures=True)
     assert concurrent.futures.wait([waiting.future], 30).done
+    until(lambda: ask_status(cluster.address)["queued"] == 0)  # The cancel is still on its way.
     assert [gate.open().result() for gate in running] == [os.getpid()] * 2
     assert waiting.future.cancelled()
     assert not waiting.runs()
