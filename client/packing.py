@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import importlib
 import io
 import os
 import pickle
@@ -182,6 +183,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, Stored):
             self.stored.append(value)
             return shipped.stored, (value.key,)
+        elif isinstance(value, ModuleType) and _is_disguised(value):
+            self._need_module(value.__name__)
+            return importlib.import_module, (value.__name__,)
         if (owner := tensors_owning(value)) and (reduced := owner.reduce(value)):
             return reduced
         reduced = super().reducer_override(value)
@@ -210,6 +214,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         path = getattr(sys.modules.get(name), "__file__", None)
         if path and name != "__main__" and is_own(path) and name.partition(".")[0] not in FRAMEWORKS:
             self.needs[Need("module", name, os.path.abspath(path))] = None
+
+
+def _is_disguised(module: ModuleType) -> bool:
+    """cloudpickle refuses a module of a class of its own, such as `torch.backends.cudnn`."""
+    return type(module) is not ModuleType and sys.modules.get(module.__name__) is module
 
 
 def _module_name(value: object) -> str:

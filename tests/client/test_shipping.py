@@ -77,6 +77,11 @@ def test_what_pytorch_itself_does_not_pickle_is_sent(client):
     ] * 2
 
 
+def test_a_function_may_use_a_module_that_has_a_class_of_its_own(client):
+    torch = pytest.importorskip("torch")
+    assert client.run(lambda: torch.backends.cudnn.enabled) is True
+
+
 def test_code_that_is_sent_by_value_keeps_its_file_and_lines(client):
     def fail():
         return [1 / n for n in (0,)]
