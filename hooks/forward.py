@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
-from opscope.hooks.adapters.interceptor import Op
+from opscope.hooks.adapters.interceptor import Interceptor, Op
 from opscope.hooks.backward import Backward
 from opscope.hooks.origins import Origin
+from opscope.hooks.reader import Fingerprint
 from opscope.hooks.record import FORWARD, Entry, Record
 from opscope.hooks.sink import LiveCall
 from opscope.hooks.templates import Found
@@ -54,7 +55,7 @@ def record_call(
 class _Call:
     """A call whose inputs have been read, and which is about to run."""
 
-    fingerprints: Sequence[Hashable] = ()
+    fingerprints: Sequence[Fingerprint] = ()
     before: Any = None
 
     def __init__(
@@ -113,7 +114,7 @@ class _Call:
             recorder.sink.after(record)
         with interceptor.unseen(), recorder.lock:
             name, ids = (record.name, (record.id,)) if recorder.keeps_forward else (None, ())
-            written = self._written() if self.op.writes or self.fingerprints else ()
+            written = self._written(outputs) if self.op.writes or self.fingerprints else ()
             for position in written:
                 recorder.origins.wrote(*self.found[position], Origin(name, ids))
             origins = self._read_outputs(outputs or [self.found[position] for position in written], name, ids)
@@ -136,15 +137,21 @@ class _Call:
                 self.record.error = describe_error(error)
                 recorder.sink.add(self.record, self.live)
 
-    def _written(self) -> list[int]:
+    def _written(self, outputs: Found) -> list[int]:
         """The positions of the inputs that the call changed."""
-        live, fingerprint, before = self.live, self.recorder.reader.fingerprint, self.fingerprints
+        live, reader, before = self.live, self.recorder.reader, self.fingerprints
         declared = set(map(id, self.op.writes(live.args, live.kwargs))) if self.op.writes else ()
+        returned = {id(tensor) for _, tensor in outputs}
+
+        def has_changed(position: int, interceptor: Interceptor, tensor: Any) -> bool:
+            is_likely = not outputs or id(tensor) in returned
+            return bool(before) and reader.has_changed(interceptor, tensor, before[position], is_likely)
+
         return [
             position
             for position, (interceptor, tensor) in enumerate(self.found)
             if position not in self.record.repeats
-            and (id(tensor) in declared or (before and fingerprint(interceptor, tensor) != before[position]))
+            and (id(tensor) in declared or has_changed(position, interceptor, tensor))
         ]
 
     def _read_outputs(self, outputs: Found, name: str | None, ids: tuple[int, ...]) -> list[Origin]:

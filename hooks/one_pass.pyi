@@ -1,5 +1,3 @@
-from typing import Any
-
-def figures_of(
-    elements: Any, first_block: int, weights: bytes, /
-) -> tuple[float, float, float, float, tuple[float, ...]]: ...
+def use_weights(packed: bytes, /) -> None: ...
+def summarize(address: int, walk: bytes, /) -> bytes | None:
+    """A packed summary. None for float64 elements whose squares overflow or vanish."""

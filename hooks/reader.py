@@ -1,27 +1,40 @@
 """Reads tensors into entries.
 
 Nothing but its bytes proves that a tensor is unchanged: kernels, NumPy and raw pointers all write without
-telling the framework. So a tensor on the host is read each time: summarised, if that takes one pass, or else
-hashed, to find its earlier summary.
+telling the framework. So a tensor is read each time: summarised, if that takes one pass, or else hashed, to
+find its earlier summary.
 """
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
+from opscope.hooks import summary
 from opscope.hooks.adapters.interceptor import Interceptor
 from opscope.hooks.arrays import raw_bytes
 from opscope.hooks.dtypes import numpy_dtype
-from opscope.hooks.record import Entry, Summary, content_id, memory_order
+from opscope.hooks.layout import Layout, memory_at
+from opscope.hooks.record import Entry, Stored, Summary, content_id, memory_order
 from opscope.hooks.sink import Sink
-from opscope.hooks.summary import BLOCK, summarize, summarize_quickly
 
 _REMEMBERED = 1 << 14
+_MOST_UNDER_WAY = 256 << 20
+"""The bytes that may be on their way from a device. Beyond that, the host waits for the oldest."""
+
+
+class Fingerprint(NamedTuple):
+    """What changes when a tensor is written to."""
+
+    known: Hashable
+    on_device: Callable[[], bytes | None] | None = None
 
 
 class Reader:
@@ -29,76 +42,111 @@ class Reader:
         self._sink = sink
         self._note = note
         self._summaries, self._values = sink.summaries, sink.values
+        self._in_one_pass = summary.compiled() if sink.summaries else None
         self._known: dict[Hashable, Summary] = {}
+        self._under_way: deque[tuple[Entry, int]] = deque()
+        self._bytes_under_way = 0
         self.accelerator: str | None = None
         """The device of the latest tensor that was not on the host."""
 
     def read(self, interceptor: Interceptor, tensor: Any) -> Entry:
         """An entry for `tensor` as it is now."""
-        entry, data = interceptor.glance(tensor)
-        if data is not None:
-            if self._values:
-                self._keep(entry, data)
-            if self._summaries:
-                entry._summary = summarize_quickly(data, entry.dtype) or self._recall(data, entry.dtype)
-        elif entry.device == "cpu" or not self._read_on_device(interceptor, tensor, entry):
+        entry, layout, address = interceptor.glance(tensor)
+        if entry.device != "cpu":
+            if self._read_on_device(interceptor, tensor, entry, layout):
+                return entry
+        elif layout is not None:
+            if self._values and layout.span:
+                entry._stored = _keep(self._sink, entry.dtype, memory_at(address)[: layout.span])
+            if self._in_one_pass:
+                entry._summary = self._in_one_pass(address, layout.walk)
+        if (self._summaries and entry._summary is None) or (self._values and entry._stored is None):
             self._read_array(interceptor, tensor, entry)
         return entry
 
-    def fingerprint(self, interceptor: Interceptor, tensor: Any) -> Hashable:
-        """Something that changes when `tensor` is written to."""
-        entry = interceptor.describe(tensor)
-        array = interceptor.host_array(tensor) if entry.device == "cpu" else None
-        if array is None:
-            return interceptor.version(tensor)
-        return content_id(entry.dtype, _bytes_of(_as_in_memory(array, entry)))
+    def fingerprint(self, interceptor: Interceptor, tensor: Any) -> Fingerprint:
+        entry, layout, _ = interceptor.glance(tensor)
+        if entry.device != "cpu":
+            later = interceptor.summarize_on_device(tensor, layout) if self._summaries else None
+            return Fingerprint(interceptor.version(tensor), later)
+        if (array := interceptor.host_array(tensor)) is None:
+            return Fingerprint(interceptor.version(tensor))
+        return Fingerprint(content_id(entry.dtype, _bytes_in_memory(array, entry)))
 
-    def _keep(self, entry: Entry, data: memoryview) -> None:
-        elements = np.frombuffer(data, numpy_dtype(entry.dtype))
-        entry._stored = self._sink.keep(content_id(entry.dtype, data), elements)
+    def has_changed(
+        self, interceptor: Interceptor, tensor: Any, before: Fingerprint, is_likely: bool
+    ) -> bool:
+        """Only a wait for the device shows a write through a pointer. It is made where one `is_likely`."""
+        if before.on_device and not (is_likely or self._sink.waits):
+            return interceptor.version(tensor) != before.known
+        now = self.fingerprint(interceptor, tensor)
+        if now.known != before.known:
+            return True
+        return bool(before.on_device and now.on_device and before.on_device() != now.on_device())
+
+    def finish(self) -> None:
+        """Takes in the values that are still on their way."""
+        self._take_in(beyond=-1)
 
     def _read_array(self, interceptor: Interceptor, tensor: Any, entry: Entry) -> None:
-        if not (self._values or self._summaries):
-            return
         array = interceptor.host_array(tensor)
         if array is None:
             if entry.device != "meta":
                 self._note(f"{interceptor.kind_of(tensor)} tensors have no summaries or values")
             return
-        if self._values:
-            self._keep(entry, _bytes_of(_as_in_memory(array, entry)))
-        if not self._summaries:
-            return
-        if array.flags.c_contiguous or array.size <= BLOCK:
-            data = _bytes_of(array)
-            entry._summary = summarize_quickly(data, entry.dtype) or self._recall(data, entry.dtype)
-        elif (in_memory := _as_in_memory(array, entry)).flags.c_contiguous:
-            entry._summary = self._recall(raw_bytes(in_memory), entry.dtype, array)
-        else:  # A copy to hash would cost as much as the summary.
-            entry._summary = summarize(array)
+        if self._values and entry._stored is None:
+            entry._stored = _keep(self._sink, entry.dtype, _bytes_in_memory(array, entry))
+        if self._summaries and entry._summary is None:
+            entry._summary = summary.summarize_quickly(array) or self._recall(array, entry)
 
-    def _recall(self, data: memoryview, dtype: str, view: NDArray[Any] | None = None) -> Summary:
-        """The summary of the elements in `data`, or of a `view` of them in another order."""
-        key = (xxh3_128_digest(data), dtype, None if view is None else (view.shape, view.strides))
+    def _recall(self, array: NDArray[Any], entry: Entry) -> Summary:
+        in_memory = array.transpose(memory_order(entry.strides))
+        if not in_memory.flags.c_contiguous:  # A copy to hash would cost as much as the summary.
+            return summary.summarize(array)
+        order = None if array.flags.c_contiguous else (array.shape, array.strides)
+        key = xxh3_128_digest(raw_bytes(in_memory)), entry.dtype, order
         if key not in self._known:
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
-            self._known[key] = summarize(np.frombuffer(data, numpy_dtype(dtype)) if view is None else view)
+            self._known[key] = summary.summarize(array)
         return self._known[key]
 
-    def _read_on_device(self, interceptor: Interceptor, tensor: Any, entry: Entry) -> bool:
+    def _read_on_device(
+        self, interceptor: Interceptor, tensor: Any, entry: Entry, layout: Layout | None
+    ) -> bool:
         if entry.device != "meta":
             self.accelerator = entry.device
         if self._summaries:
-            entry._summary = interceptor.summarize_on_device(tensor)
-        if self._values:
-            entry._stored = interceptor.copy_from_device(tensor)
+            entry._summary = interceptor.summarize_on_device(tensor, layout)
+        if self._values and (wait := interceptor.copy_from_device(tensor)):
+            entry._stored = partial(_keep_on_arrival, self._sink, entry.dtype, wait)
+            size = math.prod(entry.shape) * numpy_dtype(entry.dtype).itemsize
+            self._take_in(beyond=_MOST_UNDER_WAY - size)
+            self._under_way.append((entry, size))
+            self._bytes_under_way += size
         return bool(entry._summary or entry._stored)
 
+    def _take_in(self, beyond: int) -> None:
+        under_way = self._under_way
+        while under_way and (self._bytes_under_way > beyond or not callable(under_way[0][0]._stored)):
+            entry, size = under_way.popleft()
+            self._bytes_under_way -= size
+            entry._arrived()
 
-def _as_in_memory(array: NDArray[Any], entry: Entry) -> NDArray[Any]:
-    return array.transpose(memory_order(entry.strides))
+
+def _keep(sink: Sink, dtype: str, data: memoryview) -> Stored:
+    return sink.keep(content_id(dtype, data), np.frombuffer(data, numpy_dtype(dtype)))
 
 
-def _bytes_of(array: NDArray[Any]) -> memoryview:
-    return raw_bytes(np.ascontiguousarray(array))
+def _keep_on_arrival(sink: Sink, dtype: str, wait: Callable[[], NDArray[Any]]) -> Stored | None:
+    try:
+        elements = wait()
+    except RuntimeError:
+        if sink.waits:  # So the program stops at the very op that made its device fail.
+            raise
+        return None
+    return _keep(sink, dtype, raw_bytes(elements))
+
+
+def _bytes_in_memory(array: NDArray[Any], entry: Entry) -> memoryview:
+    return raw_bytes(np.ascontiguousarray(array.transpose(memory_order(entry.strides))))

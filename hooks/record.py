@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +15,10 @@ from opscope.hooks.arguments import Slot, leaves
 
 FORWARD = "forward"
 BACKWARD = "backward"
+
+PROJECTIONS = 8
+PACKED_SUMMARY = struct.Struct(f"<4d2Q{PROJECTIONS}d")
+"""A summary as compiled code gives it, and as a trace file holds it."""
 
 
 class Summary(NamedTuple):
@@ -30,6 +35,14 @@ class Summary(NamedTuple):
 
     The Euclidean distance between two sketches estimates the one between their tensors.
     """
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> Summary:
+        figures = PACKED_SUMMARY.unpack(packed)
+        return cls._make((*figures[:6], figures[6:]))
+
+    def packed(self) -> bytes:
+        return PACKED_SUMMARY.pack(*self[:6], *self.sketch)
 
 
 class Stored(Protocol):
@@ -68,13 +81,30 @@ class Entry:
     """The name of the record that made it. For a gradient that is a sum, of the last one to add to it."""
     producer_ids: tuple[int, ...] = ()
     """The `id` of that record, and of each other one that added to a gradient."""
-    _summary: Summary | Callable[[], Summary] | None = None
-    """A function while it is on its way from a device."""
-    _stored: Stored | None = None
+    _summary: Summary | bytes | Callable[[], bytes | None] | None = None
+    """Packed until someone asks for it. This and the next are functions while on their way from a device."""
+    _stored: Stored | Callable[[], Stored | None] | None = None
 
     @property
     def summary(self) -> Summary | None:
-        return self._summary() if callable(self._summary) else self._summary
+        summary = self._summary
+        if callable(summary):
+            summary = summary()
+        if isinstance(summary, bytes):
+            summary = self._summary = Summary.unpacked(summary)
+        return summary
+
+    def _packed_summary(self) -> bytes | None:
+        summary = self._summary
+        if isinstance(summary, Summary):
+            return summary.packed()
+        return summary() if callable(summary) else summary
+
+    def _arrived(self) -> Stored | None:
+        stored = self._stored
+        if callable(stored):
+            stored = self._stored = stored()
+        return stored
 
     @property
     def min(self) -> float | None:
@@ -103,15 +133,15 @@ class Entry:
     @property
     def content_id(self) -> str | None:
         """The same for entries whose kept elements are the same bytes, as a tensor and its transpose are."""
-        return self._stored.id if self._stored else None
+        return stored.id if (stored := self._arrived()) else None
 
     @property
     def value(self) -> NDArray[Any] | None:
         """The tensor as a read-only NumPy array, or None if values were not kept."""
-        if self._stored is None:
+        if (stored := self._arrived()) is None:
             return None
         order = memory_order(self.strides)
-        return self._stored.read().reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
+        return stored.read().reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
 
     def __repr__(self) -> str:
         text = f"{self.dtype}{list(self.shape)}"

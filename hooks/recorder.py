@@ -127,6 +127,7 @@ class Recorder:
         with self._attachments:
             try:
                 self.end_backward()
+                self.at_work(self.reader.finish)
             finally:
                 self._open = False
                 self._switch()

@@ -49,6 +49,8 @@ class Sink(ABC):
     """Whether entries need their statistics."""
     values = False
     """Whether entries need their `value`: a copy, which later writes to the tensor leave alone."""
+    waits = False
+    """Whether it reads each record's values as it takes the record, and so waits for the device anyway."""
 
     @abstractmethod
     def add(self, record: Record, call: LiveCall | None) -> None:

@@ -10,24 +10,20 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from opscope.hooks.record import Summary
-
-try:
-    from opscope.hooks.one_pass import figures_of as _in_one_pass
-except ImportError:  # It was installed where there is no C compiler.
-    _in_one_pass = None  # type: ignore[assignment]
+from opscope.hooks.dtypes import name_of
+from opscope.hooks.layout import layout_of
+from opscope.hooks.record import PROJECTIONS, Summary
 
 Array = NDArray[Any]
 Figures = tuple[float, float, float, float, Sequence[float]]
 """Of some whole blocks: the least and greatest element, the sum, the sum of squares and the sketch."""
 
-PROJECTIONS = 8
 COLUMNS = 272  # 16 x 17: rows stay aligned, and one channel of a usual width falls in many columns.
 ROWS = 128
 BLOCK = ROWS * COLUMNS
@@ -61,8 +57,21 @@ def weights() -> Weights:
     )
 
 
+@functools.cache
+def compiled() -> Callable[[int, bytes], bytes | None] | None:
+    """`one_pass.summarize`, unless opscope was installed where there is no C compiler."""
+    try:
+        from opscope.hooks.one_pass import summarize, use_weights
+    except ImportError:
+        return None
+    use_weights(b"".join(each.tobytes() for each in weights()))
+    return summarize
+
+
 def summarize(array: Array) -> Summary:
     """A complex array counts as its real and imaginary parts."""
+    if packed := summarize_quickly(array):
+        return Summary.unpacked(packed)
     array = _as_real(array)
     if not array.size:
         return EMPTY
@@ -70,18 +79,22 @@ def summarize(array: Array) -> Summary:
         return _if_plain(_figures(_chunks(array)), array.size) or _summarize_with_care(array)
 
 
-def summarize_quickly(data: memoryview, dtype: str) -> Summary | None:
-    """The summary of elements in row-major order, if it costs no more than a hash of them would."""
-    if dtype != "float32" or _in_one_pass is None:
+def summarize_quickly(array: Array) -> bytes | None:
+    """The packed summary, if one pass can give it."""
+    array, in_one_pass = _as_real(array), compiled()
+    if in_one_pass is None or any(stride % array.itemsize for stride in array.strides):
         return None
-    return _if_plain(_in_one_pass(data, 0, _packed_weights()), len(data) // 4)
+    layout = layout_of(
+        array.shape, tuple(each // array.itemsize for each in array.strides), name_of(array.dtype)
+    )
+    return layout and in_one_pass(array.__array_interface__["data"][0], layout.walk)
 
 
 def _if_plain(figures: Figures, count: int) -> Summary | None:
     """None if the passes met a NaN, an Inf, an overflow or an underflow."""
     low, high, total, squares, sketch = figures
     if squares < math.inf and (high > _LEAST_SAFE or low < -_LEAST_SAFE or low == high == 0):
-        return tuple.__new__(Summary, (low, high, total / count, math.sqrt(squares), 0, 0, sketch))
+        return Summary(low, high, total / count, math.sqrt(squares), 0, 0, sketch)
     return None
 
 
@@ -111,8 +124,6 @@ def _figures(chunks: Iterable[Array]) -> Figures:
 
 
 def _figures_of_chunk(chunk: Array, first_block: int) -> Figures:
-    if chunk.dtype == np.float32 and _in_one_pass is not None:
-        return _in_one_pass(chunk, first_block, _packed_weights())
     low, high = float(np.minimum.reduce(chunk)), float(np.maximum.reduce(chunk))
     rows = min(ROWS, -(-chunk.size // COLUMNS))
     if missing := -chunk.size % (rows * COLUMNS):
@@ -124,11 +135,6 @@ def _figures_of_chunk(chunk: Array, first_block: int) -> Figures:
     total = np.add.reduce(ones @ grid, None, np.float64)
     squares = np.add.reduce(blocks @ blocks.swapaxes(1, 2), None, np.float64)
     return low, high, float(total), float(squares), sketch.tolist()
-
-
-@functools.cache
-def _packed_weights() -> bytes:
-    return b"".join(each.tobytes() for each in weights())
 
 
 @functools.cache

@@ -11,7 +11,6 @@ from xxhash import xxh3_64_intdigest
 
 from opscope.hooks.arguments import Constant, Opaque, Slot
 from opscope.hooks.record import BACKWARD, FORWARD, Entry, Record, Stored, Summary
-from opscope.hooks.summary import PROJECTIONS
 
 MAGIC = b"\x89OPSCOPE"
 VERSION = 1
@@ -24,7 +23,6 @@ TAIL = struct.Struct("<Q8s")
 
 HEADER, NOTE, RECORD, TENSOR, INDEX, END = (bytes([kind]) for kind in b"HNRTIE")
 
-_SUMMARY = struct.Struct(f"<4d2Q{PROJECTIONS}d")
 _TUPLE, _SLICE, _SLOT, _CONSTANT, _OPAQUE, _COMPLEX, _ELLIPSIS, _INTEGER, _LIST, _DICT = range(10)
 _DEEPEST = 32
 _AS_IT_IS = frozenset({type(None), bool, float, str, bytes})
@@ -48,11 +46,11 @@ def record_as_data(record: Record, place: Callable[[Stored], int]) -> list[Any]:
     def entry(each: Entry | None) -> list[Any] | None:
         if each is None:
             return None
-        summary, stored = each.summary, each._stored
+        stored = each._arrived()
         return [
             *(each.shape, each.strides, each.dtype, each.device, each.requires_grad),
             *(each.producer, each.producer_ids),
-            summary and _SUMMARY.pack(*summary[:6], *summary.sketch),
+            each._packed_summary(),
             stored and (place(stored), stored.id),
         ]
 
@@ -90,8 +88,7 @@ def record_from_data(data: Any, stored_at: Callable[[int, str, Entry], Stored]) 
             tuple(shape), tuple(strides), dtype, device, requires_grad, producer, tuple(producer_ids)
         )
         if packed is not None:
-            figures = _SUMMARY.unpack(packed)
-            made._summary = Summary._make((*figures[:6], figures[6:]))
+            made._summary = Summary.unpacked(packed)
         if place is not None:
             check(place, [(int,), (str,)])
             made._stored = stored_at(place[0], place[1], made)

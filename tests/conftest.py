@@ -28,6 +28,16 @@ def pytest_ignore_collect(collection_path):
     return None
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def each_device(request):
+    return request.param
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home():
     """Keeps the tests away from the developer's own cluster and keys."""

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from opscope.hooks.adapters import Part
 from opscope.hooks.arguments import Constant
-from opscope.hooks.record import Entry, Stored, Summary
+from opscope.hooks.layout import Layout
+from opscope.hooks.record import Entry
 
 if TYPE_CHECKING:
     from opscope.hooks.backward import Backward
@@ -60,9 +61,12 @@ class Interceptor(Part, ABC):
     def host_array(self, tensor: Any) -> NDArray[Any] | None:
         """The tensor's elements, aliased if that is cheaper. None if it has none that can be read."""
 
-    def glance(self, tensor: Any) -> tuple[Entry, memoryview | None]:
-        """Its entry, and its own memory if the elements lie there in row-major order. Only a speed-up."""
-        return self.describe(tensor), None
+    def glance(self, tensor: Any) -> tuple[Entry, Layout | None, int]:
+        """Its entry and, if its elements simply lie in its device's memory, their layout and address.
+
+        Only a speed-up.
+        """
+        return self.describe(tensor), None, 0
 
     def kind_of(self, tensor: Any) -> str:
         """What sort of tensor this is, such as `sparse`, for the note that `host_array` can't read it."""
@@ -126,12 +130,19 @@ class Interceptor(Part, ABC):
         """A count of the tensor's writes, used where hashing it would stall its device."""
         return None
 
-    def summarize_on_device(self, tensor: Any) -> Callable[[], Summary] | None:
-        """Starts summarising a tensor of an accelerator without waiting. None leaves it to `host_array`."""
+    def summarize_on_device(self, tensor: Any, layout: Layout | None) -> Callable[[], bytes | None] | None:
+        """Starts summarising a tensor of an accelerator without waiting. None leaves it to `host_array`.
+
+        The function waits for the packed summary, and gives None if the device has failed.
+        """
         return None
 
-    def copy_from_device(self, tensor: Any) -> Stored | None:
-        """Starts copying a tensor of an accelerator without waiting. None leaves it to `host_array`."""
+    def copy_from_device(self, tensor: Any) -> Callable[[], NDArray[Any]] | None:
+        """Starts copying a tensor of an accelerator without waiting. None leaves it to `host_array`.
+
+        The function waits for the elements, flat and in memory order. It raises RuntimeError if the device
+        has failed.
+        """
         return None
 
     def versions(self) -> dict[str, str]:

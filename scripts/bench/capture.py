@@ -1,7 +1,8 @@
 """The cost of capture, as a multiple of the plain training step on one thread, beside msprobe and DebugMode.
 
 Each contender takes turns with the plain step, and a figure is the median of their ratios. The peers run
-under the Python given as --peers, which needs mindstudio-probe, torch and transformers.
+under the Python given as --peers, which needs mindstudio-probe, torch and transformers. BENCH_DEVICE=cuda
+puts the models on a GPU.
 """
 
 import argparse
@@ -19,14 +20,14 @@ from pathlib import Path
 
 import psutil
 import torch
-from capture_models import MODELS, step
+from capture_models import DEVICE, MODELS, step
 
 from opscope.client import Client, LocalCluster
 from opscope.client.cli.main import main as opscope
 from opscope.hooks import Trace, capture
 
 BARS = {"gpt2-tiny": (3.5, 2), "gpt2-6": (1.25, 1.1), "resnet-18": (1.2, 1.1)}
-SECONDS_EACH = 8
+SECONDS_EACH = 8 if DEVICE == "cpu" else 1  # A GPU gets through many more rounds.
 RECORDS = (2_000, 20_000)
 
 
@@ -69,7 +70,7 @@ def size_of(folder):
 def through_broker(model):
     with (
         tempfile.TemporaryDirectory() as folder,
-        LocalCluster("cpu:0") as cluster,
+        LocalCluster(f"{DEVICE}:0") as cluster,
         Client(cluster.address) as client,
     ):
         path = Path(folder, "run.opscope")
@@ -176,9 +177,10 @@ def main():
     torch.set_num_threads(1)
     for model in arguments.models:
         overhead(model, arguments.peers)
-    with tempfile.TemporaryDirectory() as folder:
-        growth(Path(folder))
-        one_record(Path(folder, "large.opscope"))
+    if DEVICE == "cpu":
+        with tempfile.TemporaryDirectory() as folder:
+            growth(Path(folder))
+            one_record(Path(folder, "large.opscope"))
 
 
 if __name__ == "__main__":

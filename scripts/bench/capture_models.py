@@ -1,15 +1,22 @@
 """The training steps that the capture benchmark times. The peers' environment imports this too."""
 
 import functools
+import os
 
 import torch
 import transformers
 
 MODELS = ("gpt2-tiny", "gpt2-6", "resnet-18")
+DEVICE = os.environ.get("BENCH_DEVICE", "cpu")
 
 
 @functools.lru_cache(maxsize=1)
 def build(name):
+    model, batch = on_the_host(name)
+    return model.to(DEVICE), {key: tensor.to(DEVICE) for key, tensor in batch.items()}
+
+
+def on_the_host(name):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()
@@ -31,3 +38,4 @@ def step(name):
     model, batch = build(name)
     model.zero_grad()
     model(**batch).loss.backward()
+    torch.get_device_module(DEVICE).synchronize()

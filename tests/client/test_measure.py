@@ -165,8 +165,6 @@ def test_the_command_prints_a_timing_and_writes_its_samples(cli, shared_cluster,
 def test_a_gpu_is_timed_on_its_own_clock():
     import torch
 
-    if not torch.cuda.is_available():
-        pytest.skip("there is no CUDA device")
     with LocalCluster("cuda") as cluster, Client(cluster.address) as client:
         small, large = (client.measure("torch.mm", args=[torch.ones(n, n)] * 2) for n in (512, 4096))
     assert large.clock == "device"

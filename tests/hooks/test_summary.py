@@ -16,7 +16,7 @@ SIZES = [1, 272, 1000, BLOCK, BLOCK + 1, 13 * BLOCK + 5]
 @pytest.fixture(autouse=True, params=["compiled", "numpy"])
 def passes(request, monkeypatch):
     if request.param == "numpy":
-        monkeypatch.setattr("opscope.hooks.summary._in_one_pass", None)
+        monkeypatch.setattr("opscope.hooks.summary.compiled", lambda: None)
     else:
         pytest.importorskip("opscope.hooks.one_pass", reason="opscope was installed without a C compiler")
 

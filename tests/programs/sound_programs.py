@@ -114,7 +114,7 @@ def batch_norm_sums_a_long_channel():
 def autocast_to_bfloat16():
     model = network()
     optimizer = torch.optim.AdamW(model.parameters())
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
         loss = F.cross_entropy(model(torch.randn(32, 16)), torch.arange(32) % 4)
     loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
@@ -124,10 +124,10 @@ def autocast_to_bfloat16():
 def scaler_finds_its_scale():
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24, backoff_factor=2.0**-7)
+    scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=2.0**24, backoff_factor=2.0**-7)
     for _ in range(3):
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(torch.get_default_device().type, torch.float16):
             loss = F.cross_entropy(model(torch.randn(32, 16)), torch.arange(32) % 4)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)

@@ -30,7 +30,7 @@ _ENGINES = {"matmul": "matmuls", "conv": "convolutions"}
 
 
 class AuditSink(Sink):
-    values = True
+    values = waits = True
 
     def __init__(
         self,

@@ -1,7 +1,8 @@
 """Reads the tensors of an accelerator without making the host wait for it.
 
 The work is queued on the tensor's own stream, so it sees the tensor as the op did. Results leave through
-pinned buffers, and the host waits only when someone asks for one.
+pinned buffers, and the host waits only when someone asks for one. NVIDIA's cards have a kernel for
+summaries. Any other device computes them with some thirty of PyTorch's own ops.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -19,75 +21,92 @@ from numpy.typing import NDArray
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opscope.hooks import summary
-from opscope.hooks.arrays import raw_bytes
+from opscope.hooks.adapters.torch import cuda_summary
 from opscope.hooks.dtypes import numpy_dtype
-from opscope.hooks.record import Summary, content_id, memory_order
+from opscope.hooks.layout import Layout
+from opscope.hooks.record import Summary, memory_order
 from opscope.hooks.summary import BLOCK, BLOCK_WEIGHTS, COLUMNS, ROWS
 
 _CHUNK = 256 * BLOCK  # Bounds the scratch memory that a summary takes on the device.
 
 
-class _Transfer:
-    """A tensor on its way to the host."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=not tensor.is_cpu)
-        self._host.copy_(tensor, non_blocking=True)
-        self._arrived = None
-        if not tensor.is_cpu:
-            module = torch.get_device_module(tensor.device)
-            self._arrived = module.Event()
-            self._arrived.record(module.current_stream(tensor.device))
-
-    def wait(self) -> NDArray[Any]:
-        """A copy, so that the pinned buffer can go back to PyTorch's pool."""
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
-            dtype = numpy_dtype(str(self._host.dtype).removeprefix("torch."))
-            if not self._host.numel():
-                return np.empty(self._host.shape, dtype)
-            elements: NDArray[Any] = self._host.view(-1).view(torch.uint8).numpy().view(dtype)
-            return elements.reshape(self._host.shape).copy()
+def is_in_a_graph(tensor: torch.Tensor) -> bool:
+    """While a CUDA graph is being built nothing runs, and whatever is queued becomes part of the graph."""
+    return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
 
 
-class _Arriving:
-    def __init__(self, transfer: _Transfer, dtype: str) -> None:
-        self._transfer: _Transfer | None = transfer
-        self._dtype = dtype
-
-    @functools.cached_property
-    def id(self) -> str:
-        return content_id(self._dtype, raw_bytes(self.read()))
-
-    def read(self) -> NDArray[Any]:
-        if transfer := self._transfer:
-            self._elements = transfer.wait().reshape(-1)
-            self._elements.flags.writeable = False
-            self._transfer = None
-        return self._elements
+def copy_to_host(tensor: torch.Tensor) -> Callable[[], NDArray[Any]] | None:
+    if is_in_a_graph(tensor):
+        return None
+    with _without_modes():
+        return _send(tensor.detach().permute(memory_order(tensor.stride())))
 
 
-def copy_to_host(tensor: torch.Tensor) -> _Arriving:
-    with _disable_current_modes():
-        elements = tensor.detach().permute(memory_order(tensor.stride()))
-        return _Arriving(_Transfer(elements), str(tensor.dtype).removeprefix("torch."))
-
-
-def summarize(tensor: torch.Tensor) -> Callable[[], Summary]:
+def summarize(tensor: torch.Tensor, layout: Layout | None) -> Callable[[], bytes | None] | None:
     """The same figures as `opscope.hooks.summary.summarize` gives on the host."""
-    with _disable_current_modes():
+    if is_in_a_graph(tensor):
+        return None
+    # The kernel sums in float64, in which the squares of float64 elements may not fit.
+    if (
+        layout
+        and layout.dtype != "float64"
+        and tensor.is_cuda
+        and (card := cuda_summary.card(tensor.get_device()))
+    ):
+        return card.summarize(tensor.data_ptr(), layout.walk)
+    return _summarize_with_ops(tensor)
+
+
+def _without_modes() -> AbstractContextManager[object]:
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+
+
+def _send(tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
+    """Starts a copy to the host. The array that it ends in holds the pinned buffer."""
+    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=not tensor.is_cpu)
+    buffer.copy_(tensor, non_blocking=True)
+    dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
+    elements: NDArray[Any] = (
+        buffer.view(-1).view(torch.uint8).numpy().view(dtype) if buffer.numel() else np.empty(0, dtype)
+    )
+    arrival = _arrival(tensor)
+
+    def wait() -> NDArray[Any]:
+        arrival()
+        return elements
+
+    return wait
+
+
+def _arrival(tensor: torch.Tensor) -> Callable[[], object]:
+    """A function that waits for all that is queued now on the tensor's stream."""
+    if tensor.is_cpu:
+        return lambda: None
+    # Waiting for an event, on whichever thread, would spoil a CUDA graph that is being built.
+    if tensor.is_cuda and (card := cuda_summary.card(tensor.get_device())):
+        return card.summarize(0, cuda_summary.NO_ELEMENTS).wait
+    module = torch.get_device_module(tensor.device)
+    event = module.Event()
+    event.record(module.current_stream(tensor.device))
+    return event.synchronize  # type: ignore[no-any-return]
+
+
+def _summarize_with_ops(tensor: torch.Tensor) -> Callable[[], bytes | None]:
+    with _without_modes():
         tensor = tensor.detach()
         flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
         size = flat.numel()
         if not size:
-            return lambda: summary.EMPTY
+            return summary.EMPTY.packed
         starts = range(0, size, _CHUNK)
-        transfers = [_Transfer(torch.stack([_figures(flat[at : at + _CHUNK], at // BLOCK) for at in starts]))]
+        wait = _send(torch.stack([_figures(flat[at : at + _CHUNK], at // BLOCK) for at in starts]))
 
-    @functools.cache
-    def finished() -> Summary:
-        return _combine(transfers.pop().wait().astype(np.float64), size)
+    def finished() -> bytes | None:
+        try:
+            figures = wait().astype(np.float64)
+        except RuntimeError:
+            return None
+        return _combine(figures.reshape(len(starts), -1), size).packed()
 
     return finished
 

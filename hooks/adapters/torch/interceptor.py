@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import sys
@@ -23,8 +22,9 @@ from opscope.hooks.adapters.torch import accelerator, collectives, compiled, gra
 from opscope.hooks.adapters.torch.precision import settings_in_force
 from opscope.hooks.arguments import Constant
 from opscope.hooks.dtypes import numpy_dtype
+from opscope.hooks.layout import Layout, layout_of, memory_at
 from opscope.hooks.patch import Patch
-from opscope.hooks.record import Entry, Stored, Summary
+from opscope.hooks.record import Entry
 from opscope.hooks.recorder import Recorder, own_recorder
 
 _STEP_IN_BACKWARD = "an optimizer's step inside a backward pass ends no step; call step() to end one"
@@ -37,10 +37,6 @@ _CONSTANTS = {
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _STOCK_TYPES = (torch.Tensor, torch.nn.Parameter)
 _WIDEST_REAL = 8
-# All of memory, to slice tensors from. `.numpy()` is slower, is seen by dispatch modes, and forbids resizing
-# the tensor's storage ever after. A slice is valid only while its tensor lives.
-_LOWEST = 4096
-_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - _LOWEST)).from_address(_LOWEST)).cast("B")
 
 
 class TorchInterceptor(Interceptor):
@@ -59,29 +55,31 @@ class TorchInterceptor(Interceptor):
         device = "cpu" if tensor.is_cpu else str(tensor.device)
         return Entry(shape, strides, _name(tensor.dtype), device, tensor.requires_grad)
 
-    def glance(self, tensor: Any) -> tuple[Entry, memoryview | None]:
-        if type(tensor) in _STOCK_TYPES and tensor.is_cpu and not tensor.is_neg():
+    def glance(self, tensor: Any) -> tuple[Entry, Layout | None, int]:
+        if type(tensor) in _STOCK_TYPES and not tensor.is_neg():
             try:
-                shape, strides, dtype, length = _layout(tensor.shape, tensor.stride(), tensor.dtype)
-                start = tensor.data_ptr() - _LOWEST
+                layout, address = _layout(tensor.shape, tensor.stride(), tensor.dtype), tensor.data_ptr()
             except (RuntimeError, NotImplementedError):
-                return self.describe(tensor), None
-            entry = Entry(shape, strides, dtype, "cpu", tensor.requires_grad)
-            is_there = length and start > tensor.storage_offset() * _WIDEST_REAL  # Its storage may be gone.
-            return entry, _MEMORY[start : start + length] if is_there else None
-        return self.describe(tensor), None
+                return self.describe(tensor), None, 0
+            if layout and address > tensor.storage_offset() * _WIDEST_REAL:  # Its storage may be gone.
+                device = "cpu" if tensor.is_cpu else _name(tensor.device)
+                return Entry(layout[0], layout[1], layout[2], device, tensor.requires_grad), layout, address
+        return self.describe(tensor), None, 0
 
     def host_array(self, tensor: Any) -> NDArray[Any] | None:
-        dtype, start = _numpy_dtype(tensor.dtype), _start(tensor) if tensor.is_cpu else None
-        if dtype is None or start is None:
+        # `.numpy()` is slower, is seen by dispatch modes, and forbids resizing the storage ever after.
+        dtype = _numpy_dtype(tensor.dtype)
+        if dtype is None or not tensor.is_cpu or not _has_memory(tensor):
             return None
         strides = [stride * dtype.itemsize for stride in tensor.stride()]
-        array: NDArray[Any] = np.ndarray(tensor.shape, dtype, _MEMORY[start:], 0, strides)
+        array: NDArray[Any] = np.ndarray(tensor.shape, dtype, memory_at(tensor.data_ptr()), 0, strides)
         if dtype.kind == "c" and tensor.is_conj():
             array = np.asarray(array.conj())
         return np.asarray(-array) if tensor.is_neg() else array
 
     def kind_of(self, tensor: Any) -> str:
+        if accelerator.is_in_a_graph(tensor):
+            return "a CUDA graph's"
         if tensor.is_nested or tensor.is_quantized:
             return "nested" if tensor.is_nested else "quantized"
         if tensor.layout is not torch.strided:
@@ -148,10 +146,10 @@ class TorchInterceptor(Interceptor):
     def version(self, tensor: Any) -> int | None:
         return None if tensor.is_inference() else int(tensor._version)
 
-    def summarize_on_device(self, tensor: Any) -> Callable[[], Summary] | None:
-        return accelerator.summarize(tensor) if _is_on_accelerator(tensor) else None
+    def summarize_on_device(self, tensor: Any, layout: Layout | None) -> Callable[[], bytes | None] | None:
+        return accelerator.summarize(tensor, layout) if layout or _is_on_accelerator(tensor) else None
 
-    def copy_from_device(self, tensor: Any) -> Stored | None:
+    def copy_from_device(self, tensor: Any) -> Callable[[], NDArray[Any]] | None:
         return accelerator.copy_to_host(tensor) if _is_on_accelerator(tensor) else None
 
     def versions(self) -> dict[str, str]:
@@ -176,32 +174,22 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(
-    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype
-) -> tuple[tuple[int, ...], tuple[int, ...], str, int]:
-    """What entries share, and the number of bytes if they are real numbers in row-major order, else 0."""
-    known, count = _numpy_dtype(dtype), 1
-    in_order = known is not None and not dtype.is_complex
-    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
-        in_order, count = in_order and (length == 1 or stride == count), count * length
-    return tuple(shape), strides, _name(dtype), count * dtype.itemsize if in_order else 0
+def _layout(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Layout | None:
+    return layout_of(tuple(shape), strides, _name(dtype))
 
 
-def _start(tensor: Any) -> int | None:
-    """Where in `_MEMORY` a dense tensor starts. None if it has no memory of its own, or has given it up."""
+def _has_memory(tensor: Any) -> bool:
+    """Whether it is dense and has memory of its own, which it has not given up."""
     if type(tensor).__torch_dispatch__ is not _NO_DISPATCH or tensor.is_nested or is_lazy(tensor):
-        return None
+        return False
     try:
-        address: int = tensor.data_ptr()
+        return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel())
     except (RuntimeError, NotImplementedError):
-        return None
-    if address > tensor.storage_offset() * tensor.itemsize:
-        return address - _LOWEST
-    return None if tensor.numel() else 0
+        return False
 
 
 def _is_on_accelerator(tensor: Any) -> bool:
-    return not tensor.is_meta and _numpy_dtype(tensor.dtype) is not None and _start(tensor) is not None
+    return not tensor.is_meta and _numpy_dtype(tensor.dtype) is not None and _has_memory(tensor)
 
 
 def _descendants(module: torch.nn.Module, prefix: str, ancestors: set[int]) -> Iterator[tuple[str, Any]]:

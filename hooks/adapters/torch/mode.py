@@ -31,6 +31,7 @@ _FAST_PATH = (
     "so their results may differ from a plain run's, most at padded positions"
 )
 _SCRIPTED = "ops inside TorchScript are not seen"
+_REPLAYED = "ops inside the replay of a CUDA graph are not seen"
 _SECOND_ORDER = "the ops that differentiate a gradient (create_graph=True) are not seen"
 _NO_FORWARD = "a backward pass is not seen, because its forward pass ran outside the capture"
 
@@ -96,7 +97,7 @@ class Mode(TorchFunctionMode):
 
 @contextmanager
 def intercept(recorder: Recorder) -> Iterator[None]:
-    with _MODULE_CALL, _FUNCTION_APPLY, _SCRIPT_CALL:
+    with _MODULE_CALL, _FUNCTION_APPLY, _SCRIPT_CALL, _GRAPH_REPLAY:
         if recorder.filters.level == "op":
             # Below the user's own modes, which they will pop. PyTorch keeps the default device lowest.
             others = _without(recorder)
@@ -197,18 +198,19 @@ def _watching_functions(apply: Any) -> Any:
     return classmethod(call_function)
 
 
-def _noting_scripts(call: Any) -> Callable[..., Any]:
-    def call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _noting(note: str, call: Any) -> Callable[..., Any]:
+    def call_unseen(program: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder = running_recorder()
         if recorder is not None and recorder.sees_ops():
-            recorder.note(_SCRIPTED)
-        return call(script, *args, **kwargs)
+            recorder.note(note)
+        return call(program, *args, **kwargs)
 
-    return call_script
+    return call_unseen
 
 
 _NOTEWORTHY = (*_HAS_FAST_PATH, torch.jit.ScriptModule)
 _MODULE_CALL = Patch(torch.nn.Module, "_call_impl", _watching_modules)
 # `Function.apply` calls this one, so it also serves an `apply` that was bound to a name before the capture.
 _FUNCTION_APPLY = Patch(torch.autograd.function._SingleLevelFunction, "apply", _watching_functions)
-_SCRIPT_CALL = Patch(torch._C.ScriptFunction, "__call__", _noting_scripts)
+_SCRIPT_CALL = Patch(torch._C.ScriptFunction, "__call__", functools.partial(_noting, _SCRIPTED))
+_GRAPH_REPLAY = Patch(torch.cuda.CUDAGraph, "replay", functools.partial(_noting, _REPLAYED))

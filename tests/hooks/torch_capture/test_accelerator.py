@@ -1,70 +1,194 @@
-"""The code that reads an accelerator's tensors. On a CPU it runs too, without the streams."""
+"""The code that reads an accelerator's tensors. What needs no streams runs on a CPU too."""
+
+import gc
+import threading
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from opscope.hooks import capture
-from opscope.hooks.adapters.torch import accelerator
+from opscope.hooks import Trace, capture, wrap_primitive
+from opscope.hooks.adapters.torch import accelerator, cuda_summary
+from opscope.hooks.record import Summary
 
-needs_cuda = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+TENSORS = {
+    "plain": lambda x: x,
+    "transposed": lambda x: x.t(),
+    "scalar": lambda x: x[0, 0],
+    "empty": lambda x: x[:0],
+    "sliced": lambda x: x.bfloat16()[3:, 1:8],
+    "permuted": lambda x: x.half().view(10, 30, 7, 43).permute(2, 0, 3, 1),
+    "expanded": lambda x: x[:, :1].expand(5, 300, 40),
+    "subnormal": lambda x: (x * 1e-6).half(),
+    "bool": lambda x: x > 0,
+    "int8": lambda x: (x * 20).char(),
+    "uint8": lambda x: (x * 20).abs().byte(),
+    "int16": lambda x: (x * 2000).short(),
+    "int32": lambda x: (x * 1e8).int(),
+    "int64": lambda x: (x * 1e15).long(),
+    "float8": lambda x: x.to(torch.float8_e4m3fn),
+    "float64": lambda x: x.double() * 1e200,
+    "huge": lambda x: x * 1e30,
+    "tiny": lambda x: x * 1e-30,
+    "partly finite": lambda x: x.log() / (x < 2),
+    "never finite": lambda x: x[0] / 0,
+    "complex": lambda x: torch.complex(x, x + 1).conj(),
+}
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
-def device(request):
-    return request.param
-
-
-def on_host(tensor):
+def entry_of(tensor):
     with capture(tensors=True) as trace:
         tensor.detach()
     return trace[0].inputs[0]
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda x: x,
-        lambda x: x.t(),
-        lambda x: x[0, 0],
-        lambda x: x[:0],
-        lambda x: x.bfloat16()[:, :7],
-        lambda x: (x * 100).long(),
-        lambda x: x > 0,
-        lambda x: x * 1e30,
-        lambda x: x.log() / (x < 2),
-        lambda x: x[0] / 0,
-        lambda x: torch.complex(x, x + 1).conj(),
-    ],
-)
-def test_a_summary_and_a_copy_from_the_device_equal_those_on_the_host(device, make, monkeypatch):
+def assert_alike(summary, expected):
+    assert_allclose(summary[:6], expected[:6], rtol=1e-5)
+    assert_allclose(summary.sketch, expected.sketch, atol=1e-5 * expected.norm)
+
+
+def sample():
+    return torch.randn(300, 301, generator=torch.Generator().manual_seed(0)) + 0.5
+
+
+def moved(tensor, device):
+    """With its strides and its offset."""
+    storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).to(device, copy=True)
+    there = storage.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return there.conj() if tensor.is_conj() else there
+
+
+def keep_busy():
+    torch.cuda._sleep(200_000_000)
+
+
+@pytest.mark.parametrize("make", TENSORS.values(), ids=TENSORS)
+def test_pytorchs_own_ops_give_the_summary_that_the_host_does(each_device, make, monkeypatch):
     monkeypatch.setattr(accelerator, "_CHUNK", 2 * accelerator.BLOCK)
-    torch.manual_seed(0)
-    tensor = make(torch.randn(300, 301) + 0.5)
-    expected, there = on_host(tensor), tensor.to(device)
-    summary, copy = accelerator.summarize(there), accelerator.copy_to_host(there)
-    there.zero_()
-    assert_allclose(summary()[:6], expected.summary[:6], rtol=1e-5)
-    assert_allclose(summary().sketch, expected.summary.sketch, atol=1e-5 * expected.norm)
-    assert copy.id == expected.content_id
+    tensor = make(sample())
+    expected, there = entry_of(tensor), moved(tensor, each_device)
+    summary, copy = accelerator.summarize(there, None), accelerator.copy_to_host(there)
+    there.untyped_storage().fill_(0)
+    assert_alike(Summary.unpacked(summary()), expected.summary)
+    assert copy().tobytes() == expected._stored.read().tobytes()
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_cuda)])
-def test_the_host_never_waits_for_the_device_during_a_step(device):
-    model, x = torch.nn.Linear(8, 8).to(device), torch.ones(4, 8, device=device)
-    with capture():  # The first summary uploads its weights.
-        model(x)
-    with capture(tensors=True) as trace:
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            model(x).relu().sum().backward()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    entry = trace["linear.0.backward"].grad_inputs[1]
-    assert_array_equal(entry.value, model.weight.grad.cpu())
-    assert entry.norm == pytest.approx(np.linalg.norm(entry.value))
-    assert trace.header["device"].startswith("cuda")
+@pytest.mark.gpu
+class TestOnCuda:
+    @pytest.mark.parametrize("make", TENSORS.values(), ids=TENSORS)
+    def test_an_entry_is_as_on_the_host(self, make):
+        assert cuda_summary.card(0)
+        tensor = make(sample())
+        expected, entry = entry_of(tensor), entry_of(moved(tensor, "cuda"))
+        assert_alike(entry.summary, expected.summary)
+        assert (entry.device, entry.strides, entry.content_id) == (
+            "cuda:0",
+            expected.strides,
+            expected.content_id,
+        )
+
+    def test_a_tensor_of_more_blocks_than_weights_has_one_summary_every_time(self):
+        tensor = torch.randn(4100 * accelerator.BLOCK + 7, device="cuda", dtype=torch.bfloat16) + 1
+        with capture() as trace:
+            tensor.detach().detach().cpu()
+        *on_the_card, on_the_host = [entry.summary for r in trace for entry in (*r.inputs, *r.outputs)]
+        assert len(set(on_the_card)) == 1
+        assert_alike(on_the_card[0], on_the_host)
+
+    def test_summaries_outlast_their_slots(self):
+        x = torch.zeros(3, device="cuda")
+        with capture() as trace:
+            for _ in range(cuda_summary._SLOTS):
+                x = x + 1
+        assert [record.outputs[0].max for record in trace] == list(range(1, cuda_summary._SLOTS + 1))
+
+    @pytest.mark.parametrize("tensors", [False, True])
+    def test_the_host_never_waits_for_the_device_during_a_step(self, tensors):
+        model, x = torch.nn.Linear(8, 8).cuda(), torch.ones(4, 8, device="cuda")
+        for _ in range(2):  # The first time, kernels are loaded and buffers pinned.
+            model.zero_grad()
+            with capture(tensors=tensors) as trace:
+                torch.cuda._sleep(2_000_000_000)
+                slept = torch.cuda.current_stream().record_event()
+                model(x).relu().sum().backward()
+                ran_ahead = not slept.query()
+            torch.cuda.synchronize()
+        assert ran_ahead
+        entry = trace["linear.0.backward"].grad_inputs[1]
+        assert entry.norm == pytest.approx(model.weight.grad.norm().item())
+        assert not tensors or np.array_equal(entry.value, model.weight.grad.cpu())
+        assert trace.header["device"] == "cuda:0"
+
+    def test_each_stream_is_read_in_its_own_order(self):
+        streams = [torch.cuda.Stream() for _ in range(3)]
+        with capture(tensors=True, ops="mul") as trace:
+            for number, stream in enumerate(streams):
+                with torch.cuda.stream(stream):
+                    keep_busy()
+                    (torch.ones(1 << 20, device="cuda", requires_grad=True) * number).sum().backward()
+        entries = [(record.outputs or record.grad_inputs)[0] for record in trace]
+        assert [(entry.mean, entry.value.mean()) for entry in entries] == [(n, n) for n in (0, 0, 1, 1, 2, 2)]
+
+    def test_values_on_their_way_take_bounded_memory_and_are_stored_once(self, monkeypatch, tmp_path):
+        monkeypatch.setattr("opscope.hooks.reader._MOST_UNDER_WAY", 8 << 20)
+        x = torch.rand(1 << 20, device="cuda")
+        with capture(tensors=True) as trace:
+            keep_busy()
+            for _ in range(20):
+                x.clone()
+            entries = [entry for record in trace for entry in (*record.inputs, *record.outputs)]
+            assert sum(callable(entry._stored) for entry in entries) <= 2
+        assert len({id(entry._stored) for entry in entries}) == 1
+        with capture(tensors=True, path=tmp_path / "trace"):
+            for _ in range(20):
+                x.clone()
+        assert (tmp_path / "trace").stat().st_size < 5 << 20
+        assert_array_equal(Trace.load(tmp_path / "trace")[-1].outputs[0].value, x.cpu())
+
+    def test_a_cuda_graph_is_built_as_if_there_were_no_capture(self, tmp_path):
+        x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+        with capture(tensors=True, path=tmp_path / "trace") as trace:
+            x.add_(1)
+            with torch.cuda.graph(graph):
+                y = x * 3
+                threading.Event().wait(0.2)  # Long enough for the trace's own thread to write meanwhile.
+            graph.replay()
+            y.sum()
+        assert [record.outputs[0].max for record in trace if record.op in ("add_", "mul", "sum")] == [
+            2,
+            None,
+            24,
+        ]
+        assert ["CUDA graph" in note for note in trace.notes] == [True, True]
+
+    @pytest.mark.parametrize("returns", [False, True])
+    def test_a_write_through_a_raw_pointer_is_seen(self, returns):
+        def kernel(x, out):
+            keep_busy()
+            torch.mul(x, 2, out=out.data)
+            return out if returns else None
+
+        x, out = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda")
+        with capture() as trace:
+            wrap_primitive(kernel, "Double")(x, out)
+        assert {position: entry.max for position, entry in trace[0].changed.items()} == {1: 2}
+
+    def test_capture_changes_neither_results_nor_the_devices_peak_memory(self):
+        def step():
+            gc.collect()
+            torch.manual_seed(0)
+            torch.cuda.reset_peak_memory_stats()
+            layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).cuda()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = layer(torch.randn(2, 16, 64, device="cuda")).pow(3).mean()
+            loss.backward()
+            return loss.item(), layer.linear1.weight.grad.tolist(), torch.cuda.max_memory_allocated()
+
+        step()
+        plain = step()
+        with capture() as trace:
+            captured = step()
+        assert captured[:2] == plain[:2]
+        assert captured[2] < 1.01 * plain[2]
+        assert trace["linear.0.backward"].grad_inputs[1].norm > 0

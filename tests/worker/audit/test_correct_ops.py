@@ -6,6 +6,11 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 
+@pytest.fixture(scope="module")
+def device(each_device):
+    return each_device
+
+
 def through_many_ops(dtype):
     x = torch.randn(4, 6, 8, 8).to(dtype).requires_grad_()
     tied, matrix = x.round(), x.flatten(2)[0]

@@ -8,6 +8,11 @@ FORWARD, BACKWARD = "forward", "backward"
 ATTENTION = "scaled_dot_product_attention"
 
 
+@pytest.fixture(scope="module")
+def device(each_device):
+    return each_device
+
+
 def changing(change, position=0):
     """A kernel that gives the real results, with one of them changed."""
 

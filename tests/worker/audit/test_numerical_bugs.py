@@ -9,6 +9,11 @@ import pytest
 PROGRAMS = Path(__file__).parents[2] / "programs"
 
 
+@pytest.fixture(scope="module")
+def device(each_device):
+    return each_device
+
+
 def cases(file):
     """Each function without parameters, with the findings that its lines are marked with."""
     text = (PROGRAMS / file).read_text()

@@ -69,7 +69,6 @@ def test_collectives_are_never_replayed(audit, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_cuda_step_with_tf32_and_attention_dropout_is_clean():
     from opscope.client import Client, LocalCluster
 

@@ -1,0 +1,134 @@
+"""Summaries on an NVIDIA card, at one launch each.
+
+The kernel writes each to a slot of a ring in pinned memory, and then stamps the slot with the launch's
+number. So the host learns that a summary is there, and so that all earlier work on its stream is done,
+without a call to CUDA.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import struct
+import threading
+import time
+from ctypes import c_void_p
+from pathlib import Path
+
+import torch
+
+from opscope.hooks import summary
+from opscope.hooks.adapters.torch.cuda_driver import CudaError, Kernel
+from opscope.hooks.layout import WALK, memory_at
+from opscope.hooks.record import PACKED_SUMMARY
+
+log = logging.getLogger(__name__)
+
+_REQUEST = struct.Struct(f"=5Q{WALK.size}s")
+_COUNT = struct.Struct("=8xq")
+_SLOT = struct.Struct(f"={PACKED_SUMMARY.size}xQ8x")
+_SLOTS = 8192  # Far more than the launches that the driver lets a host get ahead by.
+_THREADS = 2 * summary.COLUMNS
+_MOST_BLOCKS = 528  # The last block merges one part in each thread.
+_SCRATCH_BYTES = 8 + _THREADS * PACKED_SUMMARY.size
+_PAUSE, _PAUSES_PER_CHECK = 20e-6, 1000
+NO_ELEMENTS = WALK.pack(0, 0, 1, *[1] * 16)
+
+
+class Launch:
+    """Calling it waits for the packed summary, and gives None if the card has failed."""
+
+    __slots__ = ("_card", "_number", "_packed", "_stream")
+
+    def __init__(self, card: Card, number: int, stream: int) -> None:
+        self._card, self._number, self._stream = card, number, stream
+        self._packed: bytes | None = None
+
+    def __call__(self) -> bytes | None:
+        try:
+            return self.wait()
+        except CudaError:
+            return None
+
+    def wait(self) -> bytes:
+        """Raises CudaError if the card has failed."""
+        card, pauses = self._card, 0
+        start = self._number % _SLOTS * _SLOT.size
+        while self._packed is None:
+            if _SLOT.unpack_from(card.ring, start)[0] == self._number:
+                packed = bytes(card.ring[start : start + PACKED_SUMMARY.size])
+                self._packed = self._packed or packed  # Another thread may have emptied and reused the slot.
+                continue
+            if card.failure:
+                raise CudaError(card.failure)
+            pauses += 1
+            if pauses % _PAUSES_PER_CHECK or not card.has_failed(self._stream):
+                time.sleep(_PAUSE)
+        return self._packed
+
+
+class Card:
+    def __init__(self, index: int) -> None:
+        self._index = index
+        source = Path(__file__).with_suffix(".cu").read_text()
+        self._kernel = kernel = Kernel(index, source, "summarize", _REQUEST.size)
+        weights = b"".join(each.tobytes() for each in summary.weights())
+        self._weights = kernel.uploaded(weights, c_void_p(_current_stream(index)))
+        self._ring_address = kernel.host_memory(_SLOTS * _SLOT.size)
+        self.ring = memory_at(self._ring_address)[: _SLOTS * _SLOT.size]
+        self.failure = ""
+        """The error that has stopped the card for good, once that is known."""
+        self._launches: list[Launch | None] = [None] * _SLOTS
+        self._streams: dict[int, tuple[c_void_p, int]] = {}
+        """Each with its scratch memory."""
+        self._number = 0
+        self._lock = threading.Lock()
+
+    def summarize(self, address: int, walk: bytes) -> Launch:
+        """Queues the summary on the current stream."""
+        key, kernel = _current_stream(self._index), self._kernel
+        with self._lock:
+            number = self._number = self._number + 1
+            place = number % _SLOTS
+            if earlier := self._launches[place]:
+                earlier()
+            slot, blocks = (
+                self._ring_address + place * _SLOT.size,
+                _COUNT.unpack_from(walk)[0] // summary.BLOCK + 1,
+            )
+            try:
+                if key not in self._streams:
+                    self._streams[key] = c_void_p(key), kernel.zeros(_SCRATCH_BYTES, c_void_p(key))
+                stream, scratch = self._streams[key]
+                _REQUEST.pack_into(kernel.parameter, 0, address, self._weights, scratch, slot, number, walk)
+                kernel.launch(min(blocks, _MOST_BLOCKS), _THREADS, stream)
+            except CudaError:
+                if not self.has_failed(key):  # If it has, PyTorch will say so in its own words.
+                    raise
+            launch = self._launches[place] = Launch(self, number, key)
+        return launch
+
+    def has_failed(self, stream: int) -> bool:
+        try:
+            self._kernel.check_alive(c_void_p(stream))
+        except CudaError as error:
+            self.failure = str(error)
+        return bool(self.failure)
+
+
+@functools.cache
+def card(index: int) -> Card | None:
+    """None where the kernel cannot run, as on AMD's cards."""
+    if torch.version.cuda is None:
+        return None
+    try:
+        return Card(index)
+    except (OSError, CudaError) as error:
+        log.warning(
+            "summaries on cuda:%d will be slow, since their kernel is not available: %s", index, error
+        )
+        return None
+
+
+def _current_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
