@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from opscope.hooks.adapters.interceptor import Interceptor, Op
 from opscope.hooks.arguments import Slot, leaves
 from opscope.hooks.origins import Origin
+from opscope.hooks.reader import Moment
 from opscope.hooks.record import BACKWARD, Record
 
 if TYPE_CHECKING:
@@ -63,9 +64,11 @@ class Backward:
     def report(self, gradient: Any, positions: Sequence[int | None], sent: Sequence[Any]) -> None:
         """A whole pass of a call with one output. `sent` holds the gradients of the inputs at `positions`."""
         self.start()
-        self.take_output(0, gradient)
+        moment: Moment = {}
+        self.take_output(0, gradient, moment)
         pairs = zip(positions, sent, strict=True)
-        self.finish({at: share for at, share in pairs if at is not None and share is not None}, None, None)
+        shares = {at: share for at, share in pairs if at is not None and share is not None}
+        self.finish(shares, None, None, moment)
 
     def start(self) -> None:
         recorder = self.recorder
@@ -75,12 +78,14 @@ class Backward:
         if recorder.sink_watches:
             recorder.sink.before(record)
 
-    def take_output(self, position: int, gradient: Any) -> None:
-        entry = self.recorder.reader.read(self._interceptor, gradient)
+    def take_output(self, position: int, gradient: Any, moment: Moment) -> None:
+        entry = self.recorder.reader.read(self._interceptor, gradient, moment)
         entry.producer, entry.producer_ids = self._outputs[position].take_shares()
         self._record.grad_outputs[position] = entry  # type: ignore[index]
 
-    def finish(self, shares: Mapping[int, Any], caveat: str | None, error: str | None) -> None:
+    def finish(
+        self, shares: Mapping[int, Any], caveat: str | None, error: str | None, moment: Moment
+    ) -> None:
         """`shares` are the inputs' gradients by position. `caveat` says why they may not be this op's own."""
         recorder, record = self.recorder, self._record
         del self._record
@@ -89,7 +94,7 @@ class Backward:
         entries: list[Any] = [None] * len(self._inputs)
         name, ids = record.name, (record.id,)
         for position, gradient in shares.items():
-            entry = entries[position] = recorder.reader.read(self._interceptor, gradient)
+            entry = entries[position] = recorder.reader.read(self._interceptor, gradient, moment)
             entry.producer, entry.producer_ids = name, ids
             self._inputs[position].add_share(name, ids)
         entered = any(record.grad_outputs)

@@ -186,7 +186,7 @@ class _Watcher:
             inner = self._inner.pop(position, None)
             if gradient is not None and gradient is not inner:
                 gradient = gradient if inner is None else gradient - inner
-                self._backward.take_output(position, convert(gradient) if convert else gradient)
+                self._backward.take_output(position, convert(gradient) if convert else gradient, {})
 
     def after(
         self,
@@ -238,7 +238,7 @@ class _Watcher:
         del self._shares, self._inner
         self._backward.recorder.unfinished.pop(self, None)
         caveat = SECOND_ORDER if self._passes_since_graph > 1 else self._graph.caveat()
-        self._backward.finish(shares, caveat, error)
+        self._backward.finish(shares, caveat, error, {})
 
 
 def _add(sums: dict[int, Any], position: int, gradient: Any) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from opscope.hooks.adapters.interceptor import Interceptor, Op
 from opscope.hooks.backward import Backward
 from opscope.hooks.origins import Origin
-from opscope.hooks.reader import Fingerprint
+from opscope.hooks.reader import Fingerprint, Moment
 from opscope.hooks.record import FORWARD, Entry, Record
 from opscope.hooks.sink import LiveCall
 from opscope.hooks.templates import Found
@@ -97,12 +97,13 @@ class _Call:
         recorder = self.recorder
         origins: list[Origin] = []
         entries: list[Entry] = []
-        self.origins, self.record.inputs = origins, entries
+        moment: Moment = {}
+        self.origins, self.record.inputs, self.moment = origins, entries, moment
         for interceptor, tensor in self.found:
             origin = recorder.origins.of(interceptor, tensor)
             origins.append(origin)
             if recorder.keeps_forward:
-                entry = recorder.reader.read(interceptor, tensor)
+                entry = recorder.reader.read(interceptor, tensor, moment)
                 entry.producer, entry.producer_ids = origin.name, origin.ids
                 entries.append(entry)
         if (self.op.kind == "custom" or self.op.may_write) and recorder.keeps_forward:
@@ -159,6 +160,8 @@ class _Call:
         inputs = set(map(id, self.live.inputs))
         origins: list[Origin] = []
         entries = self.record.outputs = []
+        if not self.op.views:
+            self.moment = {}
         for interceptor, tensor in outputs:
             if id(tensor) in inputs:  # Unless it was written to, it is still as its producer made it.
                 origin = recorder.origins.of(interceptor, tensor)
@@ -167,7 +170,7 @@ class _Call:
             origins.append(origin)
             self.live.outputs.append(tensor)
             if recorder.keeps_forward:
-                entry = recorder.reader.read(interceptor, tensor)
+                entry = recorder.reader.read(interceptor, tensor, self.moment)
                 entry.producer, entry.producer_ids = origin.name, origin.ids
                 entries.append(entry)
         return origins
@@ -179,7 +182,7 @@ class _Call:
         for position in written:
             interceptor, tensor = self.found[position]
             entry = changed[position] = returned.get(id(tensor)) or self.recorder.reader.read(
-                interceptor, tensor
+                interceptor, tensor, self.moment
             )
             entry.producer, entry.producer_ids = record.name, (record.id,)
 

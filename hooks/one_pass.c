@@ -9,7 +9,7 @@
 
 enum { PROJECTIONS = 8, COLUMNS = 272, ROWS = 128, BLOCK = ROWS * COLUMNS, BLOCK_WEIGHTS = 4093, AXES = 8 };
 enum { FLOAT32, FLOAT16, BFLOAT16, BOOL, INT8, UINT8, INT16, /* The rest do not fit a float. */ INT32, INT64, FLOAT64 };
-enum { LANES = 16, AT_ONCE = 8 };
+enum { LANES = 16, AT_ONCE = 4, AHEAD = 8, TILE = 16 };
 
 typedef struct {
     int64_t kind, count, axes, length[AXES], stride[AXES];
@@ -57,19 +57,29 @@ FOR_EACH_PROCESSOR static void gather(const Walk *walk, const char *at, int64_t 
         index[axis] = first % walk->length[axis];
         at += index[axis] * walk->stride[axis];
     }
-#define COPY(Type, into, converted, step)        \
-    for (int64_t i = 0; i < run; i++) {          \
-        Type x;                                  \
-        memcpy(&x, at + i * (step), sizeof x);   \
-        into[done + i] = converted;              \
+#define COPY(Type, into, converted, step)                    \
+    for (int64_t i = from; i < to; i++) {                    \
+        Type x;                                              \
+        memcpy(&x, at + row * apart + i * (step), sizeof x); \
+        into[done + row * run + i] = converted;              \
     }
-#define CASE(kind, Type, into, converted)                                            \
-    case kind:                                                                       \
-        if (step == sizeof(Type)) COPY(Type, into, converted, (int64_t)sizeof(Type)) \
-        else COPY(Type, into, converted, step)                                       \
+#define CASE(kind, Type, into, converted)                                                     \
+    case kind:                                                                                \
+        for (int64_t from = 0, to; from < run; from = to) {                                   \
+            to = rows > 1 ? Py_MIN(from + TILE, run) : run;                                   \
+            for (int64_t row = 0; row < rows; row++) {                                        \
+                if (step == sizeof(Type)) COPY(Type, into, converted, (int64_t)sizeof(Type))  \
+                else COPY(Type, into, converted, step)                                        \
+            }                                                                                 \
+        }                                                                                     \
         break;
-    for (int64_t done = 0, run; done < count; done += run) {
+    int64_t apart = last ? walk->stride[last - 1] : 0;
+    for (int64_t done = 0, run, rows; done < count; done += rows * run) {
         run = Py_MIN(count - done, walk->length[last] - index[last]);
+        /* Neighbouring rows of a transposed tensor share their cache lines, so they are taken together. */
+        rows = 1;
+        if (last && run == walk->length[last] && llabs(apart) < llabs(step))
+            rows = Py_MIN((count - done) / run, walk->length[last - 1] - index[last - 1]);
         switch (walk->kind) {
             CASE(FLOAT32, float, narrow, x)
             CASE(FLOAT16, uint16_t, narrow, from_half(x))
@@ -82,8 +92,9 @@ FOR_EACH_PROCESSOR static void gather(const Walk *walk, const char *at, int64_t 
             CASE(INT64, int64_t, wide, x)
             CASE(FLOAT64, double, wide, x)
         }
-        at += run * step;
+        at += (rows - 1) * apart + run * step;
         index[last] += run;
+        if (last) index[last - 1] += rows - 1;
         for (int64_t axis = last; axis > 0 && index[axis] == walk->length[axis]; axis--) {
             at += walk->stride[axis - 1] - index[axis] * walk->stride[axis];
             index[axis] = 0;
@@ -103,25 +114,27 @@ FOR_EACH_PROCESSOR static int quickly(const loose_float *restrict x, int count, 
     int width = Py_MIN(COLUMNS, (count + LANES - 1) / LANES * LANES);
     for (int j = 0; j < width; j++) low[j] = high[j] = x[0], total[j] = squares[j] = weighted[j] = 0;
 
-#define TAKE(rows, columns)                              \
-    for (int j = 0; j < (columns); j++) {                \
-        for (int i = 0; i < (rows); i++) {               \
-            float value = x[i * COLUMNS + j];            \
-            low[j] = low[j] < value ? low[j] : value;    \
-            high[j] = high[j] > value ? high[j] : value; \
-            total[j] += value;                           \
-            squares[j] += value * value;                 \
-            weighted[j] += value * row[i];               \
-        }                                                \
+#define TAKE(rows, from, to)                                       \
+    _Pragma("GCC unroll 1") for (long j = (from); j < (to); j++) {  \
+        for (int i = 0; i < (rows); i++) {                         \
+            float value = x[i * COLUMNS + j];                      \
+            low[j] = low[j] < value ? low[j] : value;              \
+            high[j] = high[j] > value ? high[j] : value;           \
+            total[j] += value;                                     \
+            squares[j] += value * value;                           \
+            weighted[j] += value * row[i];                         \
+        }                                                          \
     }
     const float *row = row_weight;
     for (; count >= AT_ONCE * COLUMNS; count -= AT_ONCE * COLUMNS, x += AT_ONCE * COLUMNS, row += AT_ONCE) {
-        /* The processor does not look far enough ahead by itself. A prefetch past the end is harmless. */
-        for (int i = AT_ONCE * COLUMNS; i < 2 * AT_ONCE * COLUMNS; i += 16) __builtin_prefetch(x + i);
-        TAKE(AT_ONCE, COLUMNS)
+        for (long from = 0; from < COLUMNS; from += LANES) {
+            /* The processor does not look far enough ahead by itself. A prefetch past the end is harmless. */
+            for (int i = 0; i < AT_ONCE; i++) __builtin_prefetch(x + AHEAD * COLUMNS + from * AT_ONCE + i * LANES);
+            TAKE(AT_ONCE, from, from + LANES)
+        }
     }
-    for (; count >= COLUMNS; count -= COLUMNS, x += COLUMNS, row++) TAKE(1, COLUMNS)
-    TAKE(1, count)
+    for (; count >= COLUMNS; count -= COLUMNS, x += COLUMNS, row++) TAKE(1, 0, COLUMNS)
+    TAKE(1, 0, count)
 
     double totals[LANES] = {0}, all_squares[LANES] = {0};
     float sketch[PROJECTIONS][LANES] = {{0}}, lows[LANES], highs[LANES];

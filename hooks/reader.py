@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,9 @@ from opscope.hooks.sink import Sink
 _REMEMBERED = 1 << 14
 _MOST_UNDER_WAY = 256 << 20
 """The bytes that may be on their way from a device. Beyond that, the host waits for the oldest."""
+
+Moment = dict[int, tuple[Entry, Layout]]
+"""The tensors that have been read, by address, while all of them have lived and no kernel has run."""
 
 
 class Fingerprint(NamedTuple):
@@ -49,16 +52,20 @@ class Reader:
         self.accelerator: str | None = None
         """The device of the latest tensor that was not on the host."""
 
-    def read(self, interceptor: Interceptor, tensor: Any) -> Entry:
-        """An entry for `tensor` as it is now."""
+    def read(self, interceptor: Interceptor, tensor: Any, moment: Moment) -> Entry:
+        """An entry for `tensor` as it is now. What was read at this `moment` is not read again."""
         entry, layout, address = interceptor.glance(tensor)
+        if layout is not None:
+            if address in moment:
+                _take_over(entry, layout, *moment[address])
+            moment[address] = entry, layout
         if entry.device != "cpu":
             if self._read_on_device(interceptor, tensor, entry, layout):
                 return entry
         elif layout is not None:
-            if self._values and layout.span:
+            if self._values and layout.span and entry._stored is None:
                 entry._stored = _keep(self._sink, entry.dtype, memory_at(address)[: layout.span])
-            if self._in_one_pass:
+            if self._in_one_pass and entry._summary is None:
                 entry._summary = self._in_one_pass(address, layout.walk)
         if (self._summaries and entry._summary is None) or (self._values and entry._stored is None):
             self._read_array(interceptor, tensor, entry)
@@ -116,14 +123,16 @@ class Reader:
     ) -> bool:
         if entry.device != "meta":
             self.accelerator = entry.device
-        if self._summaries:
+        if self._summaries and entry._summary is None:
             entry._summary = interceptor.summarize_on_device(tensor, layout)
-        if self._values and (wait := interceptor.copy_from_device(tensor)):
-            entry._stored = partial(_keep_on_arrival, self._sink, entry.dtype, wait)
+        if self._values and entry._stored is None and (wait := interceptor.copy_from_device(tensor)):
+            entry._stored = cache(partial(_keep_on_arrival, self._sink, entry.dtype, wait))
             size = math.prod(entry.shape) * numpy_dtype(entry.dtype).itemsize
             self._take_in(beyond=_MOST_UNDER_WAY - size)
             self._under_way.append((entry, size))
             self._bytes_under_way += size
+        elif callable(entry._stored):  # It shares another's buffer, which it must let go of too.
+            self._under_way.append((entry, 0))
         return bool(entry._summary or entry._stored)
 
     def _take_in(self, beyond: int) -> None:
@@ -132,6 +141,15 @@ class Reader:
             entry, size = under_way.popleft()
             self._bytes_under_way -= size
             entry._arrived()
+
+
+def _take_over(entry: Entry, layout: Layout, earlier: Entry, earlier_layout: Layout) -> None:
+    """Both start at one address."""
+    if entry.device == earlier.device and entry.dtype == earlier.dtype:
+        if layout.walk == earlier_layout.walk:
+            entry._summary = earlier._summary
+        if layout.span and layout.span == earlier_layout.span:
+            entry._stored = earlier._stored
 
 
 def _keep(sink: Sink, dtype: str, data: memoryview) -> Stored:

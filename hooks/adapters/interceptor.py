@@ -43,6 +43,8 @@ class Op:
     """Whether to look for changes to its inputs, as for a `custom` op."""
     shows_inside: bool = False
     """Whether the ops that it calls are recorded as well."""
+    views: bool = False
+    """Whether an output that lies in an input's memory is that memory untouched, so that one reading serves both."""
 
 
 class Interceptor(Part, ABC):

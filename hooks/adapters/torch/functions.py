@@ -49,6 +49,10 @@ _COMPOSITE = frozenset(
     multi_head_attention_forward normalize pca_lowrank softmin softsign svd_lowrank tanhshrink
     triplet_margin_with_distance_loss""".split()  # noqa: SIM905
 )
+_VIEWS = frozenset(
+    """bfloat16 contiguous detach expand expand_as flatten float getitem half permute reshape reshape_as
+    squeeze t to transpose type_as unflatten unsqueeze view view_as""".split()  # noqa: SIM905
+)
 _VIEW_PROPERTIES = frozenset({"T", "H", "mT", "mH", "real", "imag"})
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "matmul")},
@@ -95,7 +99,7 @@ def classify(function: Any) -> Role | Ops:
     if own_name == "__get__":
         name = getattr(function.__self__, "__name__", "")
         if name in _VIEW_PROPERTIES:
-            return _ops(Op(name, f"torch.Tensor.{name}", "torch"))
+            return _ops(Op(name, f"torch.Tensor.{name}", "torch", views=True))
         return Role.GRADIENT if name == "grad" else Role.PASSIVE
     if function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
         return Role.BACKWARD
@@ -114,7 +118,7 @@ def classify(function: Any) -> Role | Ops:
     path = min(paths, key=lambda each: each.rpartition(".")[2] != own_name.lstrip("_"))
     name = path.rpartition(".")[2]
     name = _DUNDERS.get(name) or (name.strip("_") if name.startswith("__") else name)
-    return _ops(Op(name, path, "torch", writes=_writes(name, path)))
+    return _ops(Op(name, path, "torch", writes=_writes(name, path), views=name in _VIEWS))
 
 
 def _classify_registered(function: Any) -> Role | Ops:
@@ -136,7 +140,7 @@ def _ops(op: Op) -> Ops:
         yield from op.writes(args, kwargs) if op.writes else ()
         yield from _tensors(args[0] if kwargs.get("inplace") and args else kwargs.get("out"))
 
-    return Ops(op, dataclasses.replace(op, writes=writes))
+    return Ops(op, dataclasses.replace(op, writes=writes, views=False))
 
 
 def _writes(name: str, path: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Iterator[Any]] | None:

@@ -61,7 +61,10 @@ class TorchInterceptor(Interceptor):
                 layout, address = _layout(tensor.shape, tensor.stride(), tensor.dtype), tensor.data_ptr()
             except (RuntimeError, NotImplementedError):
                 return self.describe(tensor), None, 0
-            if layout and address > tensor.storage_offset() * _WIDEST_REAL:  # Its storage may be gone.
+            # Its storage may be gone.
+            if layout and (
+                address > tensor.storage_offset() * _WIDEST_REAL or (0 in layout[0] and tensor.is_cpu)
+            ):
                 device = "cpu" if tensor.is_cpu else _name(tensor.device)
                 return Entry(layout[0], layout[1], layout[2], device, tensor.requires_grad), layout, address
         return self.describe(tensor), None, 0
