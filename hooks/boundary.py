@@ -119,29 +119,30 @@ def watch(
     return True
 
 
-def watch_lone(graph: Graph, node: Any, positions: Sequence[int | None], backward: Backward) -> None:
-    """As `watch`, at half the cost, for most calls: one node, one output, and no input given twice.
-
-    `positions` says which input each of the node's edges leads to.
-    """
-    node.register_hook(partial(_report_lone, graph, positions, backward))
-
-
-def _report_lone(
-    graph: Graph, positions: Sequence[int | None], backward: Backward, sent: Sequence[Any], got: Sequence[Any]
+def report_lone(
+    graph: Graph,
+    end: int,
+    positions: Sequence[int | None],
+    backward: Backward,
+    sent: Sequence[Any],
+    got: Sequence[Any],
 ) -> None:
+    """The one hook that most calls need: those with one node, one output, and no input given twice.
+
+    `positions` says which input each of the node's edges leads to. All such calls may share a `graph`.
+    """
     recorder = backward.recorder
     if recorder.takes_gradients and got[0] is not None:
         if recorder.unfinished:
-            _end_later_calls(recorder.unfinished, graph, graph.current_pass())
+            _end_later_calls(recorder.unfinished, end, graph.current_pass())
         with graph.quiet():
             recorder.at_work(backward.report, got[0], positions, sent)
 
 
-def _end_later_calls(unfinished: Iterable[_Watcher], graph: Graph, current: Hashable) -> None:
+def _end_later_calls(unfinished: Iterable[_Watcher], end: int, current: Hashable) -> None:
     """The nodes behind an unused output never run, so a call may end without its last hook."""
     for other in [*unfinished]:
-        if other._pass == current and other._graph.in_order and other._graph.first >= graph.end:
+        if other._pass == current and other._graph.in_order and other._graph.first >= end:
             other.end_early()
 
 
@@ -223,7 +224,7 @@ class _Watcher:
             if self._left and self._pass == current:
                 return
             self.end_early()
-            _end_later_calls(unfinished, graph, current)
+            _end_later_calls(unfinished, graph.end, current)
             self._pass = current
         if takes_several_hooks:
             unfinished[self] = None
@@ -238,7 +239,7 @@ class _Watcher:
         del self._shares, self._inner
         self._backward.recorder.unfinished.pop(self, None)
         caveat = SECOND_ORDER if self._passes_since_graph > 1 else self._graph.caveat()
-        self._backward.finish(shares, caveat, error, {})
+        self._backward.finish(shares.items(), caveat, error, {})
 
 
 def _add(sums: dict[int, Any], position: int, gradient: Any) -> None:

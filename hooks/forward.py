@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import starmap
+from operator import itemgetter
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
-from opscope.hooks.adapters.interceptor import Interceptor, Op
+from opscope.hooks.adapters.interceptor import Op
 from opscope.hooks.backward import Backward
 from opscope.hooks.origins import Origin
 from opscope.hooks.reader import Fingerprint, Moment
@@ -16,6 +18,8 @@ from opscope.hooks.templates import Found
 
 if TYPE_CHECKING:
     from opscope.hooks.recorder import Recorder
+
+_tensor_of = itemgetter(1)
 
 
 def record_call(
@@ -28,10 +32,10 @@ def record_call(
     number = counts.get(op.name, 0)
     counts[op.name] = number + 1
     try:
-        kept = recorder.keeps_every_call or recorder.filters.keeps_call(
-            op.name, recorder.modules.running[-1][0]
-        )
-        call = _Call(recorder, op, number, function, args, kwargs) if kept else None
+        call = None
+        if recorder.keeps_every_call or recorder.filters.keeps_call(op.name, recorder.modules.running[-1][0]):
+            call = _Call()
+            call.begin(recorder, op, number, function, args, kwargs)
         if op.shows_inside:
             hidden.discard(thread)
         try:
@@ -41,7 +45,8 @@ def record_call(
             if call:
                 call.failed(error)
             raise
-        hidden.add(thread)
+        if op.shows_inside:
+            hidden.add(thread)
         outputs = recorder.templates.outputs(result)
         if not outputs and op.kind == "builtin" and not _may_have_written(op, args, kwargs):
             counts[op.name] = number
@@ -53,12 +58,9 @@ def record_call(
 
 
 class _Call:
-    """A call whose inputs have been read, and which is about to run."""
+    """One call, from before it runs. It has no constructor, since Python is slow to call one."""
 
-    fingerprints: Sequence[Fingerprint] = ()
-    before: Any = None
-
-    def __init__(
+    def begin(
         self,
         recorder: Recorder,
         op: Op,
@@ -67,65 +69,78 @@ class _Call:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
+        """Reads the inputs."""
         templates = recorder.templates
         found: Found = []
         positional = tuple(templates.of_all(args, found))
         named = dict(zip(kwargs, templates.of_all(kwargs.values(), found), strict=True)) if kwargs else {}
-        inputs = [tensor for _, tensor in found]
+        inputs = [*map(_tensor_of, found)]
         self.recorder, self.op, self.found = recorder, op, found
         self.live = tuple.__new__(LiveCall, (function, args, kwargs, inputs, [], op.reference))
+        self.ids = ids = {*map(id, inputs)}
+        self.fingerprints: Sequence[Fingerprint] = ()
+        self.before = None
         interceptor = self.interceptor = templates.leading(op.framework, found)
         path, module_type = recorder.modules.running[-1]
         file, line = recorder.source_lines.innermost(3)
+        origins: list[Origin] = []
+        entries: list[Entry] = []
+        moment: Moment = {}
+        self.origins, self.moment = origins, moment
         with interceptor.unseen(), recorder.lock:
-            record = self.record = Record(
-                next(recorder.ids), op.name, number, FORWARD, recorder.step_number, path, module_type,
-                file, line, interceptor.framework, op.function, op.kind,
-                positional, named, interceptor.precision(inputs),
+            self.described = described = (
+                recorder.step_number, path, module_type, file, line, interceptor.framework,
+                op.function, op.kind, positional, named, interceptor.precision(inputs),
             )  # fmt: skip
+            record = self.record = Record(next(recorder.ids), op.name, number, FORWARD, *described, entries)
             record.recomputed = interceptor.in_backward()
-            if len(inputs) > 1 and len(set(map(id, inputs))) < len(inputs):
+            if len(ids) < len(inputs):
                 record.repeats = _repeats(inputs)
-            self._read_inputs()
+            for owner, tensor in found:
+                origin = recorder.origins.of(owner, tensor)
+                origins.append(origin)
+                if recorder.keeps_forward:
+                    entries.append(recorder.read(owner, tensor, moment, origin.name, origin.ids))
+            if (op.kind == "custom" or op.may_write) and recorder.keeps_forward:
+                self.fingerprints = list(starmap(recorder.reader.fingerprint, found))
             if recorder.keeps_backward:
                 may_write = op.kind != "builtin" or op.may_write or op.writes is not None
                 self.before = interceptor.before_call(inputs, may_write)
             if recorder.sink_watches and recorder.keeps_forward:
                 recorder.sink.before(record)
 
-    def _read_inputs(self) -> None:
-        recorder = self.recorder
-        origins: list[Origin] = []
-        entries: list[Entry] = []
-        moment: Moment = {}
-        self.origins, self.record.inputs, self.moment = origins, entries, moment
-        for interceptor, tensor in self.found:
-            origin = recorder.origins.of(interceptor, tensor)
-            origins.append(origin)
-            if recorder.keeps_forward:
-                entry = recorder.reader.read(interceptor, tensor, moment)
-                entry.producer, entry.producer_ids = origin.name, origin.ids
-                entries.append(entry)
-        if (self.op.kind == "custom" or self.op.may_write) and recorder.keeps_forward:
-            self.fingerprints = [recorder.reader.fingerprint(*each) for each in self.found]
-
     def returned(self, outputs: Found) -> None:
-        recorder, record, interceptor = self.recorder, self.record, self.interceptor
-        if recorder.sink_watches and recorder.keeps_forward:
+        recorder, record, interceptor, op = self.recorder, self.record, self.interceptor, self.op
+        keeps_forward = recorder.keeps_forward
+        if recorder.sink_watches and keeps_forward:
             recorder.sink.after(record)
+        moment = self.moment if op.views else {}
+        origins: list[Origin] = []
+        entries = record.outputs = []
+        tensors = self.live.outputs
+        name, ids = (record.name, (record.id,)) if keeps_forward else (None, ())
         with interceptor.unseen(), recorder.lock:
-            name, ids = (record.name, (record.id,)) if recorder.keeps_forward else (None, ())
-            written = self._written(outputs) if self.op.writes or self.fingerprints else ()
-            for position in written:
-                recorder.origins.wrote(*self.found[position], Origin(name, ids))
-            origins = self._read_outputs(outputs or [self.found[position] for position in written], name, ids)
+            written = self._written(outputs) if op.writes or self.fingerprints else None
+            if written:
+                for position in written:
+                    recorder.origins.wrote(*self.found[position], Origin(name, ids))
+                outputs = outputs or list(map(self.found.__getitem__, written))
+            for owner, tensor in outputs:
+                if id(tensor) in self.ids:  # Unless it was written to, it is still as its producer made it.
+                    origin = recorder.origins.of(owner, tensor)
+                else:
+                    origin = recorder.origins.made(tensor, Origin(name, ids))
+                origins.append(origin)
+                tensors.append(tensor)
+                if keeps_forward:
+                    entries.append(recorder.read(owner, tensor, moment, origin.name, origin.ids))
             if self.before is not None:
-                backward = Backward(recorder, interceptor, self.op, record, self.origins, origins)
-                record.differentiable = interceptor.watch_backward(self.before, self.live.outputs, backward)
-                backward.awaited = record.differentiable
-            if recorder.keeps_forward:
+                backward = Backward(recorder, interceptor, op, record, self.described, self.origins, origins)
+                record.differentiable = interceptor.watch_backward(self.before, tensors, backward)
+                backward.awaited = record.differentiable and recorder.sink_releases
+            if keeps_forward:
                 if written:
-                    self._read_changes(written)
+                    self._read_changes(written, moment)
                 recorder.sink.add(record, self.live)
 
     def failed(self, error: BaseException) -> None:
@@ -144,47 +159,27 @@ class _Call:
         declared = set(map(id, self.op.writes(live.args, live.kwargs))) if self.op.writes else ()
         returned = {id(tensor) for _, tensor in outputs}
 
-        def has_changed(position: int, interceptor: Interceptor, tensor: Any) -> bool:
+        def has_changed(position: int, tensor: Any) -> bool:
             is_likely = not outputs or id(tensor) in returned
-            return bool(before) and reader.has_changed(interceptor, tensor, before[position], is_likely)
+            return bool(before) and reader.has_changed(*self.found[position], before[position], is_likely)
 
         return [
             position
-            for position, (interceptor, tensor) in enumerate(self.found)
+            for position, tensor in enumerate(live.inputs)
             if position not in self.record.repeats
-            and (id(tensor) in declared or has_changed(position, interceptor, tensor))
+            and (id(tensor) in declared or has_changed(position, tensor))
         ]
 
-    def _read_outputs(self, outputs: Found, name: str | None, ids: tuple[int, ...]) -> list[Origin]:
-        recorder = self.recorder
-        inputs = set(map(id, self.live.inputs))
-        origins: list[Origin] = []
-        entries = self.record.outputs = []
-        if not self.op.views:
-            self.moment = {}
-        for interceptor, tensor in outputs:
-            if id(tensor) in inputs:  # Unless it was written to, it is still as its producer made it.
-                origin = recorder.origins.of(interceptor, tensor)
-            else:
-                origin = recorder.origins.made(tensor, Origin(name, ids))
-            origins.append(origin)
-            self.live.outputs.append(tensor)
-            if recorder.keeps_forward:
-                entry = recorder.reader.read(interceptor, tensor, self.moment)
-                entry.producer, entry.producer_ids = origin.name, origin.ids
-                entries.append(entry)
-        return origins
-
-    def _read_changes(self, written: Sequence[int]) -> None:
+    def _read_changes(self, written: Sequence[int], moment: Moment) -> None:
         record = self.record
         returned = dict(zip(map(id, self.live.outputs), record.outputs, strict=True))
         changed = record.changed = {}
+        name, ids = record.name, (record.id,)
         for position in written:
-            interceptor, tensor = self.found[position]
-            entry = changed[position] = returned.get(id(tensor)) or self.recorder.reader.read(
-                interceptor, tensor, self.moment
-            )
-            entry.producer, entry.producer_ids = record.name, (record.id,)
+            owner, tensor = self.found[position]
+            entry = returned.get(id(tensor)) or self.recorder.read(owner, tensor, moment, name, ids)
+            entry.producer, entry.producer_ids = name, ids
+            changed[position] = entry
 
 
 def describe_error(error: BaseException) -> str:

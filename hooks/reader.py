@@ -31,6 +31,7 @@ _MOST_UNDER_WAY = 256 << 20
 
 Moment = dict[int, tuple[Entry, Layout]]
 """The tensors that have been read, by address, while all of them have lived and no kernel has run."""
+Read = Callable[[Interceptor, Any, Moment, str | None, tuple[int, ...]], Entry]
 
 
 class Fingerprint(NamedTuple):
@@ -52,9 +53,17 @@ class Reader:
         self.accelerator: str | None = None
         """The device of the latest tensor that was not on the host."""
 
-    def read(self, interceptor: Interceptor, tensor: Any, moment: Moment) -> Entry:
+    def read(
+        self,
+        interceptor: Interceptor,
+        tensor: Any,
+        moment: Moment,
+        producer: str | None,
+        ids: tuple[int, ...],
+    ) -> Entry:
         """An entry for `tensor` as it is now. What was read at this `moment` is not read again."""
         entry, layout, address = interceptor.glance(tensor)
+        entry.producer, entry.producer_ids = producer, ids
         if layout is not None:
             if address in moment:
                 _take_over(entry, layout, *moment[address])
@@ -70,6 +79,11 @@ class Reader:
         if (self._summaries and entry._summary is None) or (self._values and entry._stored is None):
             self._read_array(interceptor, tensor, entry)
         return entry
+
+    def sped_up(self, read: Read, interceptor: Interceptor) -> Read:
+        return (
+            interceptor.speed_up(read, self._in_one_pass) if self._in_one_pass and not self._values else read
+        )
 
     def fingerprint(self, interceptor: Interceptor, tensor: Any) -> Fingerprint:
         entry, layout, _ = interceptor.glance(tensor)

@@ -28,7 +28,7 @@ from opscope.hooks.forward import record_call
 from opscope.hooks.import_watch import when_imported
 from opscope.hooks.module_paths import ModulePaths
 from opscope.hooks.origins import Origins
-from opscope.hooks.reader import Reader
+from opscope.hooks.reader import Read, Reader
 from opscope.hooks.record import BACKWARD, FORWARD
 from opscope.hooks.sink import Sink
 from opscope.hooks.source_line import SourceLines
@@ -72,6 +72,7 @@ class Recorder:
     def __init__(self, sink: Sink, filters: Filters | None = None, *, device: str | None = None) -> None:
         self.sink = sink
         self.sink_watches = type(sink).before is not Sink.before or type(sink).after is not Sink.after
+        self.sink_releases = type(sink).release is not Sink.release
         self.filters = filters or Filters()
         self.keeps_every_call = self.filters.ops is None and self.filters.modules is None
         self.keeps_forward, self.keeps_backward = map(self.filters.keeps_phase, (FORWARD, BACKWARD))
@@ -97,6 +98,7 @@ class Recorder:
         # No method: the reader holds it, and a cycle would keep a dropped trace's tensors until a collection.
         self.note: Callable[[str], None] = partial(_note_once, sink, self.lock, self._notes)
         self.reader = Reader(sink, self.note)
+        self.read: Read = self.reader.read
         self._device = device
         self._thread: int | None = None
         self._open = self._paused = self._suspended = False
@@ -250,6 +252,7 @@ class Recorder:
             return
         interceptor = adapter(framework, Interceptor)
         self.templates.add(interceptor)
+        self.read = self.reader.sped_up(self.read, interceptor)
         self.source_lines.skip(interceptor.folders)
         self._attachments.enter_context(interceptor.attach(self))
         rank = interceptor.rank()

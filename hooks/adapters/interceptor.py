@@ -22,6 +22,7 @@ from opscope.hooks.record import Entry
 
 if TYPE_CHECKING:
     from opscope.hooks.backward import Backward
+    from opscope.hooks.reader import Read
     from opscope.hooks.recorder import Recorder
 
 
@@ -69,6 +70,10 @@ class Interceptor(Part, ABC):
         Only a speed-up.
         """
         return self.describe(tensor), None, 0
+
+    def speed_up(self, read: Read, in_one_pass: Callable[[int, bytes], bytes | None]) -> Read:
+        """A quicker `read`, for a capture that keeps only summaries. It may hand any tensor on to `read`."""
+        return read
 
     def kind_of(self, tensor: Any) -> str:
         """What sort of tensor this is, such as `sparse`, for the note that `host_array` can't read it."""

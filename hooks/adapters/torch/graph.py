@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from opscope.hooks import boundary
 from opscope.hooks.backward import BYPASSED, Backward
 from opscope.hooks.boundary import Tap
 
-_ELSEWHERE = -1
 _MOST_SEARCHED = 8  # With more inputs than this, a table finds their edges sooner.
 _HIDDEN = "opscope.hidden"
 _UNRETURNED = "it changed an input in place without returning it"
@@ -95,26 +95,32 @@ def watch_backward(before: Before, outputs: list[Any], backward: Backward) -> bo
     ):
         node = outputs[0].grad_fn
         if node is not None and not outputs[0].output_nr and node._sequence_nr() == first:
-            positions = [_position(tensors, *edge) for edge in node.next_functions]
-            if _ELSEWHERE not in positions:
-                graph = _Graph(first, hides_inside=False)
-                graph.end = first + 1
-                boundary.watch_lone(graph, node, positions, backward)
+            positions = _positions(tensors, node)
+            if positions is not None:
+                node.register_hook(partial(boundary.report_lone, _ANY_GRAPH, first + 1, positions, backward))
                 return True
     inputs = Inputs(tensors, may_write=False)
     inputs.first = first
     return _watch_any(inputs, outputs, backward)
 
 
-def _position(tensors: list[Any], node: Any, slot: int) -> int | None:
-    """The input that an edge leads to."""
-    if node is None:
-        return None
-    leaf = node.variable if type(node) is _Leaf else None
-    for position, tensor in enumerate(tensors):
-        if tensor is leaf or (getattr(tensor, "grad_fn", None) is node and tensor.output_nr == slot):
-            return position
-    return _ELSEWHERE
+def _positions(tensors: list[Any], node: Any) -> list[int | None] | None:
+    """The input that each of a node's edges leads to. None if one leads elsewhere."""
+    positions: list[int | None] = []
+    for following, slot in node.next_functions:
+        if following is None:
+            positions.append(None)
+            continue
+        leaf = following.variable if type(following) is _Leaf else None
+        for position, tensor in enumerate(tensors):
+            if tensor is leaf or (
+                leaf is None and getattr(tensor, "grad_fn", None) is following and tensor.output_nr == slot
+            ):
+                positions.append(position)
+                break
+        else:
+            return None
+    return positions
 
 
 def _watch_any(inputs: Inputs, outputs: list[Any], backward: Backward) -> bool:
@@ -184,6 +190,9 @@ class _Graph(boundary.Graph):
     def visit(self, node: Any) -> None:
         if self._hides_inside and isinstance(node, torch._C._FunctionBase):
             node.metadata[_HIDDEN] = True
+
+
+_ANY_GRAPH = _Graph(0, hides_inside=False)
 
 
 def _follow_writes(inputs: Inputs, outputs: list[Any], graph: _Graph) -> set[int]:

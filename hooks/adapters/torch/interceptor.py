@@ -24,6 +24,7 @@ from opscope.hooks.arguments import Constant
 from opscope.hooks.dtypes import numpy_dtype
 from opscope.hooks.layout import Layout, layout_of, memory_at
 from opscope.hooks.patch import Patch
+from opscope.hooks.reader import Read
 from opscope.hooks.record import Entry
 from opscope.hooks.recorder import Recorder, own_recorder
 
@@ -36,7 +37,8 @@ _CONSTANTS = {
 }
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _STOCK_TYPES = (torch.Tensor, torch.nn.Parameter)
-_WIDEST_REAL = 8
+_SURELY_REAL = 1 << 40
+"""A tensor that has given up its memory has its offset for an address, and no offset is this large."""
 
 
 class TorchInterceptor(Interceptor):
@@ -56,18 +58,27 @@ class TorchInterceptor(Interceptor):
         return Entry(shape, strides, _name(tensor.dtype), device, tensor.requires_grad)
 
     def glance(self, tensor: Any) -> tuple[Entry, Layout | None, int]:
-        if type(tensor) in _STOCK_TYPES and not tensor.is_neg():
-            try:
-                layout, address = _layout(tensor.shape, tensor.stride(), tensor.dtype), tensor.data_ptr()
-            except (RuntimeError, NotImplementedError):
-                return self.describe(tensor), None, 0
-            # Its storage may be gone.
-            if layout and (
-                address > tensor.storage_offset() * _WIDEST_REAL or (0 in layout[0] and tensor.is_cpu)
-            ):
-                device = "cpu" if tensor.is_cpu else _name(tensor.device)
-                return Entry(layout[0], layout[1], layout[2], device, tensor.requires_grad), layout, address
-        return self.describe(tensor), None, 0
+        if type(tensor) not in _STOCK_TYPES or tensor.is_neg():
+            return self.describe(tensor), None, 0
+        try:
+            layout, address = _layout(tensor.shape, tensor.stride(), tensor.dtype), tensor.data_ptr()
+        except (RuntimeError, NotImplementedError):
+            return self.describe(tensor), None, 0
+        if layout is None or (address < _SURELY_REAL and (tensor.is_meta or not _has_memory(tensor))):
+            return self.describe(tensor), None, 0
+        device = "cpu" if tensor.is_cpu else _name(tensor.device)
+        return (
+            Entry(layout.shape, layout.strides, layout.dtype, device, tensor.requires_grad),
+            layout,
+            address,
+        )
+
+    def speed_up(self, read: Read, in_one_pass: Callable[[int, bytes], bytes | None]) -> Read:
+        try:
+            from opscope.hooks.adapters.torch.quick_read import read as read_quickly
+        except ImportError:  # It was installed where there is no C compiler.
+            return read
+        return functools.partial(read_quickly, (*_STOCK_TYPES, _layout, in_one_pass, Entry, read))
 
     def host_array(self, tensor: Any) -> NDArray[Any] | None:
         # `.numpy()` is slower, is seen by dispatch modes, and forbids resizing the storage ever after.
@@ -141,7 +152,7 @@ class TorchInterceptor(Interceptor):
     watch_backward = staticmethod(graph.watch_backward)
 
     def in_backward(self) -> bool:
-        return bool(torch._C._current_graph_task_id() >= 0)
+        return torch._C._current_graph_task_id() >= 0
 
     def is_control_flow(self, error: BaseException) -> bool:
         return isinstance(error, _StopRecomputationError)

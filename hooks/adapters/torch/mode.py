@@ -41,6 +41,7 @@ _PLUMBING = (
     "torch.nn.modules._functions.BackwardHook",
     "torch.nn.parallel.distributed",
 )
+_PASSIVE = Role.PASSIVE  # An enumeration is slow to look into, and most calls are of this kind.
 _STOCK_TYPES = {torch.Tensor, torch.nn.Parameter}
 _MOST_FUNCTIONS = 8192  # Functions that are made at run time would otherwise be kept for ever.
 _known: dict[Any, Role | Ops] = {}
@@ -59,9 +60,9 @@ class Mode(TorchFunctionMode):
         if kwargs is None:
             kwargs = {}
         known = _known.get(function) or _learn(function)
-        if known is Role.PASSIVE or not _sees(self.recorder):
+        if known is _PASSIVE or not _sees(self.recorder):
             return function(*args, **kwargs)
-        if isinstance(known, Ops):
+        if type(known) is Ops:
             if self._starting_in is not None and self._starting_in == _current_graph_task_id():
                 return function(*args, **kwargs)
             in_place = kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)
