@@ -87,7 +87,7 @@ class Backward:
     def finish(
         self, shares: Iterable[tuple[int | None, Any]], caveat: str | None, error: str | None, moment: Moment
     ) -> None:
-        """`shares` pairs positions of inputs with their gradients. `caveat` says why they may not be its own."""
+        """`shares` are the inputs' gradients, each after its position. `caveat` casts doubt on them."""
         recorder, record = self.recorder, self._record
         del self._record
         if recorder.sink_watches:

@@ -136,13 +136,28 @@ def _pair_off(a: Side, own: list[Record], b: Side, others: list[Record]) -> Iter
         rows = slice(first, first + 2 * _ROWS)
         surplus = max(0, (len(others) - start) - (len(own) - first))
         columns = slice(start, start + 2 * _ROWS + min(surplus, _REACH))
-        likeness = 2.0 + (looks[rows, None] == other_looks[None, columns]).sum(axis=2)
-        gaps = np.abs(sizes[rows, None] - other_sizes[None, columns])
-        # Each matching digit counts, up to six.
-        likeness -= np.log10(np.clip(gaps, 1e-6, 1)).sum(axis=2) / 3
+        likeness = _likeness(looks[rows], sizes[rows], other_looks[columns], other_sizes[columns])
         kept = [(first + i, start + j) for i, j in _best_pairs(likeness) if i < _ROWS]
         yield from kept
         start = kept[-1][1] + 1 if kept else start
+
+
+def _likeness(
+    looks: NDArray[np.int64],
+    sizes: NDArray[np.float64],
+    other_looks: NDArray[np.int64],
+    other_sizes: NDArray[np.float64],
+) -> NDArray[np.float64]:
+    """Of each call to each other one. It goes feature by feature, since NumPy is slow along a short axis."""
+    alike = np.full((len(looks), len(other_looks)), 2, np.int8)
+    for own, others in zip(looks.T, other_looks.T.copy(), strict=True):
+        alike += own[:, None] == others
+    gaps = np.ones(alike.shape)
+    for own, others in zip(sizes.T, other_sizes.T.copy(), strict=True):
+        gap = own[:, None] - others
+        gaps *= np.clip(np.abs(gap, out=gap), 1e-6, 1, out=gap)
+    likeness: NDArray[np.float64] = alike - np.log10(gaps) / 3  # Each matching digit counts, up to six.
+    return likeness
 
 
 def _features(side: Side, records: list[Record]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:

@@ -45,7 +45,7 @@ class Op:
     shows_inside: bool = False
     """Whether the ops that it calls are recorded as well."""
     views: bool = False
-    """Whether an output that lies in an input's memory is that memory untouched, so that one reading serves both."""
+    """Whether an output in an input's memory is that memory untouched, so that one reading serves both."""
 
 
 class Interceptor(Part, ABC):

@@ -19,7 +19,7 @@ from opscope.hooks import capture, wrap_primitive
 
 SIZES = (5_000, 50_000)
 RECORDS_PER_LAYER = 6
-ROUNDS = 2
+ROUNDS = 3
 
 
 class Layer(nn.Module):

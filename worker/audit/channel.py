@@ -21,6 +21,7 @@ from opscope.hooks.op_call import Array
 
 _ALIGNMENT = 64
 _GRAIN = 1 << 22
+_SHARED_AT_ONCE = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # Half the cost of a fault per page.
 
 
 def new_memory() -> int:
@@ -73,7 +74,8 @@ class Channel:
         os.close(self._memory)
 
     def _map(self, size: int) -> None:
-        self._mapped = np.frombuffer(mmap.mmap(self._memory, size) if size else bytearray(), np.uint8)
+        memory = mmap.mmap(self._memory, size, _SHARED_AT_ONCE) if size else bytearray()
+        self._mapped = np.frombuffer(memory, np.uint8)
 
 
 class _Pickler(pickle.Pickler):
