@@ -3,6 +3,8 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from opscope.hooks import capture, wrap_primitive
@@ -29,6 +31,10 @@ def summaries(*arrays):
 
 def normal(size):
     return np.random.default_rng(0).standard_normal(size)
+
+
+def is_small(shape):
+    return math.prod(shape) < 4 * BLOCK
 
 
 def distance(a, b):
@@ -87,6 +93,40 @@ def test_layout_does_not_change_a_summary(shape):
     (alone,) = summaries(array)
     for summary in summaries(np.asfortranarray(array), spaced):
         assert_allclose([*summary[:6], *summary.sketch], [*alone[:6], *alone.sketch], rtol=1e-10)
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_any_view_has_the_summary_of_its_copy(data):
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 17, 40, 300]), max_size=9).filter(is_small))
+    dtype = data.draw(
+        st.sampled_from(["f2", "f4", "f8", "c8", "u1", "i2", "i4", "u8", "?", ml_dtypes.bfloat16])
+    )
+    array = np.array(np.abs(normal(shape)) * 20).astype(dtype)
+    steps = [slice(None, None, data.draw(st.sampled_from([1, 1, 2, -1]))) for _ in shape]
+    view = array[(*steps, ...)].transpose(data.draw(st.permutations(range(len(shape)))))
+    view = np.broadcast_to(view, (data.draw(st.integers(1, 2)), *view.shape))
+    summary, expected = summaries(view, view.copy())
+    assert_allclose(summary[:6], expected[:6], rtol=1e-5)
+    assert_allclose(summary.sketch, expected.sketch, atol=1e-5 * expected.norm)
+
+
+@pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16])
+def test_every_16_bit_float_is_read_as_its_value(dtype):
+    rows = np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(-1, 64)
+    with np.errstate(invalid="ignore"):
+        exact = rows.astype(np.float64)
+    assert_allclose(
+        [each[:6] for each in summaries(*rows)], [each[:6] for each in summaries(*exact)], rtol=1e-6
+    )
+
+
+def test_one_block_of_huge_or_tiny_values_spoils_no_other():
+    array = np.repeat(np.float32([1e-30, 1, 3e38, 0, np.nan]), BLOCK)
+    exact = array[: 4 * BLOCK].astype(np.float64)
+    assert_allclose(
+        summaries(array)[0][:6], [0, 3e38, exact.mean(), np.linalg.norm(exact), BLOCK, 0], rtol=1e-6
+    )
 
 
 def test_arrays_with_the_same_bytes_keep_their_own_summaries():

@@ -13,6 +13,7 @@ from ctypes import byref, c_char_p, c_size_t, c_void_p
 
 import torch
 
+_DRIVER = "libcuda.so.1"
 _NOT_READY = 600
 _PORTABLE_AND_MAPPED = 0x01 | 0x02
 
@@ -25,7 +26,7 @@ class Kernel:
     """A kernel on one card, whose only parameter is a structure. Raises OSError where there is no NVRTC."""
 
     def __init__(self, card: int, source: str, name: str, parameter_bytes: int) -> None:
-        self._driver = driver = ctypes.CDLL("libcuda.so.1")
+        self._driver = driver = ctypes.CDLL(_DRIVER)
         self._context, self._function, self._popped = c_void_p(), c_void_p(), byref(c_void_p())
         self.parameter = ctypes.create_string_buffer(parameter_bytes)
         """`launch` takes it as it is then."""
@@ -51,11 +52,12 @@ class Kernel:
         if status:
             self._check(status)
 
-    def check_alive(self, stream: c_void_p) -> None:
-        """Raises the error that has stopped the card, if one has. It does not wait."""
+    def is_idle(self, stream: c_void_p) -> bool:
+        """Raises the error that has stopped the card, if one has."""
         with self._current():
             status = self._driver.cuStreamQuery(stream)
         self._check(0 if status == _NOT_READY else status)
+        return not status
 
     def host_memory(self, size: int) -> int:
         """The address of zeros that the card can write to. They are never freed."""

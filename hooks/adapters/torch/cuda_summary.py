@@ -9,18 +9,20 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import struct
 import threading
 import time
 from ctypes import c_void_p
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from opscope.hooks import summary
 from opscope.hooks.adapters.torch.cuda_driver import CudaError, Kernel
-from opscope.hooks.layout import WALK, memory_at
-from opscope.hooks.record import PACKED_SUMMARY
+from opscope.hooks.layout import WALK, layout_of, memory_at
+from opscope.hooks.record import PACKED_SUMMARY, Summary
 
 log = logging.getLogger(__name__)
 
@@ -52,18 +54,19 @@ class Launch:
 
     def wait(self) -> bytes:
         """Raises CudaError if the card has failed."""
-        card, pauses = self._card, 0
+        card, pauses, is_overdue = self._card, 0, False
         start = self._number % _SLOTS * _SLOT.size
         while self._packed is None:
             if _SLOT.unpack_from(card.ring, start)[0] == self._number:
                 packed = bytes(card.ring[start : start + PACKED_SUMMARY.size])
                 self._packed = self._packed or packed  # Another thread may have emptied and reused the slot.
-                continue
-            if card.failure:
-                raise CudaError(card.failure)
-            pauses += 1
-            if pauses % _PAUSES_PER_CHECK or not card.has_failed(self._stream):
+            elif is_overdue:
+                raise CudaError(card.failure or "a summary never came from the card")
+            elif card.failure or pauses % _PAUSES_PER_CHECK == _PAUSES_PER_CHECK - 1:
+                is_overdue = card.has_stopped(self._stream)
+            else:
                 time.sleep(_PAUSE)
+            pauses += 1
         return self._packed
 
 
@@ -83,6 +86,7 @@ class Card:
         """Each with its scratch memory."""
         self._number = 0
         self._lock = threading.Lock()
+        self._try_out(weights)
 
     def summarize(self, address: int, walk: bytes) -> Launch:
         """Queues the summary on the current stream."""
@@ -103,17 +107,31 @@ class Card:
                 _REQUEST.pack_into(kernel.parameter, 0, address, self._weights, scratch, slot, number, walk)
                 kernel.launch(min(blocks, _MOST_BLOCKS), _THREADS, stream)
             except CudaError:
-                if not self.has_failed(key):  # If it has, PyTorch will say so in its own words.
+                self.has_stopped(key)
+                if not self.failure:  # If the card has failed, PyTorch will say so in its own words.
                     raise
             launch = self._launches[place] = Launch(self, number, key)
         return launch
 
-    def has_failed(self, stream: int) -> bool:
+    def has_stopped(self, stream: int) -> bool:
+        """Whether nothing more will come from the stream, because it is idle or the card has failed."""
         try:
-            self._kernel.check_alive(c_void_p(stream))
+            return self._kernel.is_idle(c_void_p(stream))
         except CudaError as error:
             self.failure = str(error)
-        return bool(self.failure)
+            return True
+
+    def _try_out(self, weights: bytes) -> None:
+        """Summaries are there to find faults in a device's software, so theirs is not taken on trust."""
+        numbers = np.frombuffer(weights, np.int16)[: 300 * 301].reshape(300, 301).T
+        layout = layout_of(numbers.shape, (1, 301), "int16")
+        assert layout
+        got, expected = (
+            Summary.unpacked(self.summarize(self._weights, layout.walk).wait()),
+            summary.summarize(numbers),
+        )
+        if not math.dist([*got[:6], *got.sketch], [*expected[:6], *expected.sketch]) < 1e-4 * expected.norm:
+            raise CudaError(f"it gave {got} in place of {expected}")
 
 
 @functools.cache
