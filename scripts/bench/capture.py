@@ -28,6 +28,7 @@ from opscope.hooks import Trace, capture
 
 BARS = {"gpt2-tiny": (3.5, 2), "gpt2-6": (1.25, 1.1), "resnet-18": (1.2, 1.1)}
 SECONDS_EACH = 8 if DEVICE == "cpu" else 1  # A GPU gets through many more rounds.
+IDLE_ROUNDS = 25  # Two equal steps often differ by more than the bar.
 RECORDS = (2_000, 20_000)
 
 
@@ -37,11 +38,11 @@ def seconds(task):
     return time.perf_counter() - start
 
 
-def ratio(timed, plain):
+def ratio(timed, plain, rounds=7):
     """Both return their own seconds."""
     timed(), plain()
     ratios, deadline = [], time.monotonic() + SECONDS_EACH
-    while len(ratios) < 5 or time.monotonic() < deadline:
+    while len(ratios) < rounds or time.monotonic() < deadline:
         if len(ratios) % 2:  # Neither always runs in the other's wake.
             floor = plain()
             ratios.append(timed() / floor)
@@ -106,7 +107,8 @@ def overhead(model, peers):
         print(f"    msprobe statistics  {of_peer(peers, 'statistics', model)[0]:6.2f}x")
         print(f"    DebugMode           {of_peer(peers, 'DebugMode', model)[0]:6.2f}x")
     for label, paused in (("step filtered out", False), ("paused", True)):
-        print(f"  {label:21} {ratio(partial(while_idle, model, paused), plain):6.3f}x  bar 1.02")
+        idle = ratio(partial(while_idle, model, paused), plain, IDLE_ROUNDS)
+        print(f"  {label:21} {idle:6.3f}x  bar 1.02")
     ours, our_bytes = through_broker(model)
     print(f"  tensors, via broker   {ours:6.2f}x   {our_bytes / 1e6:,.1f} MB")
     if peers:
