@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from functools import partial
 from typing import Any
 
 from opscope.hooks.adapters.interceptor import Interceptor
@@ -31,45 +30,64 @@ class Origin:
         return shares
 
 
-_Table = dict[int, tuple[Origin, Any]]
-"""From an object's id to an origin, and to the weak reference that removes the row when the object dies."""
+class _Reference(weakref.ref[Any]):
+    __slots__ = ("key", "origin")
+
+    key: int
+    origin: Origin
+
+
+class _Table:
+    """From an object, by identity, to an origin."""
+
+    def __init__(self) -> None:
+        references: dict[int, _Reference] = {}
+        self.references = references
+        self._forget = lambda reference: references.pop(reference.key, None)
+
+    def set(self, holder: Any, origin: Origin) -> None:
+        try:
+            reference = _Reference(holder, self._forget)
+        except TypeError:  # A NumPy scalar can't be referred to weakly.
+            return
+        reference.key, reference.origin = id(holder), origin
+        self.references[reference.key] = reference
 
 
 class Origins:
     def __init__(self) -> None:
-        self._tensors: _Table = {}
-        self._written: _Table = {}
+        self._tensors = _Table()
+        self._written = _Table()
         """The latest write to each piece of memory, which all its views have seen."""
 
     def of(self, interceptor: Interceptor, tensor: Any) -> Origin:
-        row = self._tensors.get(id(tensor))
-        if self._written:
-            write = self._written.get(id(interceptor.memory(tensor)))
-            if write and write[0].ids > (row[0].ids if row else ()):
-                return write[0]
-        return row[0] if row else self.made(tensor, Origin())
+        reference = self._tensors.references.get(id(tensor))
+        origin = reference.origin if reference is not None else Origin()
+        written = self._written.references
+        write = written.get(id(interceptor.memory(tensor))) if written else None
+        if write is not None and write.origin.ids > origin.ids:
+            origin = write.origin
+        elif reference is None:
+            self._tensors.set(tensor, origin)
+        return origin
 
-    def made(self, tensor: Any, origin: Origin, table: _Table | None = None) -> Origin:
-        table, key = self._tensors if table is None else table, id(tensor)
-        try:  # noqa: SIM105
-            table[key] = origin, weakref.ref(tensor, partial(table.pop, key))
-        except TypeError:  # A NumPy scalar can't be referred to weakly.
-            pass
+    def made(self, tensor: Any, origin: Origin) -> Origin:
+        self._tensors.set(tensor, origin)
         return origin
 
     def wrote(self, interceptor: Interceptor, tensor: Any, origin: Origin) -> None:
-        self.made(tensor, origin)
-        self.made(interceptor.memory(tensor), origin, self._written)
+        self._tensors.set(tensor, origin)
+        self._written.set(interceptor.memory(tensor), origin)
 
     def hand_over_gradient(self, tensor: Any, gradient: Any) -> None:
         """`gradient` is where the framework has added up the shares of `tensor`'s gradient."""
-        row = self._tensors.get(id(tensor))
-        if row and row[0].share_ids:
-            self.made(gradient, Origin(*row[0].take_shares()))
+        reference = self._tensors.references.get(id(tensor))
+        if reference is not None and reference.origin.share_ids:
+            self._tensors.set(gradient, Origin(*reference.origin.take_shares()))
 
     def forget(self, tensor: Any) -> None:
-        self._tensors.pop(id(tensor), None)
+        self._tensors.references.pop(id(tensor), None)
 
     def clear(self) -> None:
-        self._tensors.clear()
-        self._written.clear()
+        self._tensors.references.clear()
+        self._written.references.clear()
