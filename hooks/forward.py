@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import starmap
 from operator import itemgetter
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from opscope.hooks.adapters.interceptor import Op
 from opscope.hooks.backward import Backward
+from opscope.hooks.fingerprint import Fingerprint
 from opscope.hooks.origins import Origin
-from opscope.hooks.reader import Fingerprint, Moment
+from opscope.hooks.reader import Moment
 from opscope.hooks.record import FORWARD, Entry, Record
 from opscope.hooks.sink import LiveCall
 from opscope.hooks.templates import Found
@@ -102,7 +102,7 @@ class _Call:
                 if recorder.keeps_forward:
                     entries.append(recorder.read(owner, tensor, moment, origin.name, origin.ids))
             if (op.kind == "custom" or op.may_write) and recorder.keeps_forward:
-                self.fingerprints = list(starmap(recorder.reader.fingerprint, found))
+                self.fingerprints = [Fingerprint.of(*each, recorder.sink.summaries) for each in found]
             if recorder.keeps_backward:
                 may_write = op.kind != "builtin" or op.may_write or op.writes is not None
                 self.before = interceptor.before_call(inputs, may_write)
@@ -155,20 +155,18 @@ class _Call:
 
     def _written(self, outputs: Found) -> list[int]:
         """The positions of the inputs that the call changed."""
-        live, reader, before = self.live, self.recorder.reader, self.fingerprints
-        declared = set(map(id, self.op.writes(live.args, live.kwargs))) if self.op.writes else ()
-        returned = {id(tensor) for _, tensor in outputs}
-
-        def has_changed(position: int, tensor: Any) -> bool:
-            is_likely = not outputs or id(tensor) in returned
-            return bool(before) and reader.has_changed(*self.found[position], before[position], is_likely)
-
-        return [
-            position
-            for position, tensor in enumerate(live.inputs)
-            if position not in self.record.repeats
-            and (id(tensor) in declared or has_changed(position, tensor))
-        ]
+        live = self.live
+        written = set(map(id, self.op.writes(live.args, live.kwargs))) if self.op.writes else set()
+        if self.fingerprints:
+            # The device is waited for only where a write is likely, unless the sink waits anyway.
+            waits, returned = self.recorder.sink.waits or not outputs, {*map(id, map(_tensor_of, outputs))}
+            for (owner, tensor), before in zip(self.found, self.fingerprints, strict=True):
+                if id(tensor) not in written and before.has_changed(
+                    owner, tensor, waits or id(tensor) in returned
+                ):
+                    written.add(id(tensor))
+        repeats = self.record.repeats
+        return [at for at, tensor in enumerate(live.inputs) if id(tensor) in written and at not in repeats]
 
     def _read_changes(self, written: Sequence[int], moment: Moment) -> None:
         record = self.record

@@ -129,7 +129,7 @@ class Recorder:
         with self._attachments:
             try:
                 self.end_backward()
-                self.at_work(self.reader.finish)
+                self.at_work(self.reader.arrivals.finish)
             finally:
                 self._open = False
                 self._switch()

@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opscope.hooks import summary
 from opscope.hooks.adapters.torch import cuda_summary
+from opscope.hooks.arguments import leaves
 from opscope.hooks.dtypes import numpy_dtype
 from opscope.hooks.layout import Layout
 from opscope.hooks.record import Summary, memory_order
@@ -55,6 +56,20 @@ def summarize(tensor: torch.Tensor, layout: Layout | None) -> Callable[[], bytes
     ):
         return card.summarize(tensor.data_ptr(), layout.walk)
     return _summarize_with_ops(tensor)
+
+
+def transfer(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function`, and waits if it copies to the host without blocking, so its result can be read."""
+    result = function(*args, **kwargs)
+    if kwargs.get("non_blocking") or any(each is True for each in args):
+        with torch._C.DisableTorchFunction():
+            tensors = [each for each in leaves((result, args, kwargs)) if isinstance(each, torch.Tensor)]
+            if tensors and tensors[0].is_cpu:
+                for source in tensors:
+                    has_events = hasattr(getattr(torch, source.device.type, None), "Event")
+                    if has_events and not is_in_a_graph(source):
+                        _arrival(source)()
+    return result
 
 
 def _without_modes() -> AbstractContextManager[object]:

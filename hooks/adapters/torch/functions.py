@@ -31,6 +31,8 @@ class Ops(NamedTuple):
     plain: Op
     in_place: Op
     """For a call with `out=` or `inplace=True`."""
+    transfers: bool
+    """Whether it may return while a device is still writing its result to the host."""
 
 
 _PASSIVE = frozenset(
@@ -53,6 +55,7 @@ _VIEWS = frozenset(
     """bfloat16 contiguous detach expand expand_as flatten float getitem half permute reshape reshape_as
     squeeze t to transpose type_as unflatten unsqueeze view view_as""".split()  # noqa: SIM905
 )
+_TRANSFERS = frozenset({"to", "type", "copy_", "_to_copy", "_foreach_copy_"})
 _VIEW_PROPERTIES = frozenset({"T", "H", "mT", "mH", "real", "imag"})
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "matmul")},
@@ -140,7 +143,7 @@ def _ops(op: Op) -> Ops:
         yield from op.writes(args, kwargs) if op.writes else ()
         yield from _tensors(args[0] if kwargs.get("inplace") and args else kwargs.get("out"))
 
-    return Ops(op, dataclasses.replace(op, writes=writes, views=False))
+    return Ops(op, dataclasses.replace(op, writes=writes, views=False), op.name in _TRANSFERS)
 
 
 def _writes(name: str, path: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Iterator[Any]] | None:

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from opscope.hooks.adapters import adapter
 from opscope.hooks.adapters.interceptor import Interceptor, Op
+from opscope.hooks.adapters.torch import accelerator
 from opscope.hooks.adapters.torch.functions import Ops, Role, classify
 from opscope.hooks.adapters.torch.graph import is_inside_an_op
 from opscope.hooks.forward import describe_error, record_call
@@ -65,6 +66,8 @@ class Mode(TorchFunctionMode):
         if type(known) is Ops:
             if self._starting_in is not None and self._starting_in == _current_graph_task_id():
                 return function(*args, **kwargs)
+            if known.transfers:
+                function = functools.partial(accelerator.transfer, function)
             in_place = kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)
             return record_call(
                 self.recorder, known.in_place if in_place else known.plain, function, args, kwargs

@@ -131,7 +131,7 @@ class TestOnCuda:
         assert [(entry.mean, entry.value.mean()) for entry in entries] == [(n, n) for n in (0, 0, 1, 1, 2, 2)]
 
     def test_values_on_their_way_take_bounded_memory_and_are_stored_once(self, monkeypatch, tmp_path):
-        monkeypatch.setattr("opscope.hooks.reader._MOST_UNDER_WAY", 8 << 20)
+        monkeypatch.setattr("opscope.hooks.arrivals._MOST_BYTES", 8 << 20)
         x = torch.rand(1 << 20, device="cuda")
         with capture(tensors=True) as trace:
             keep_busy()
@@ -173,6 +173,15 @@ class TestOnCuda:
         with capture() as trace:
             wrap_primitive(kernel, "Double")(x, out)
         assert {position: entry.max for position, entry in trace[0].changed.items()} == {1: 2}
+
+    def test_a_copy_to_the_host_that_does_not_block_is_read_once_it_is_there(self):
+        x, pinned = torch.full((1000,), 7.0, device="cuda"), torch.zeros(1000).pin_memory()
+        with capture() as trace:
+            keep_busy()
+            x.to("cpu", non_blocking=True)
+            keep_busy()
+            pinned.copy_(x, True)
+        assert [record.outputs[0].min for record in trace] == [7, 7]
 
     def test_capture_changes_neither_results_nor_the_devices_peak_memory(self):
         def step():
