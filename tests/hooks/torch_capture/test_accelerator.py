@@ -10,7 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from opscope.hooks import Trace, capture, wrap_primitive
 from opscope.hooks.adapters.torch import accelerator, cuda_summary
+from opscope.hooks.adapters.torch.interceptor import TorchInterceptor
 from opscope.hooks.record import Summary
+from opscope.hooks.summary import summarize
 
 TENSORS = {
     "plain": lambda x: x,
@@ -37,6 +39,27 @@ TENSORS = {
 }
 
 
+@pytest.fixture
+def disguised(monkeypatch):
+    """Tensors on the host are taken for an accelerator's."""
+    glance = TorchInterceptor.glance
+
+    def elsewhere(self, tensor):
+        entry, *place = glance(self, tensor)
+        entry.device = "elsewhere:0"
+        return entry, *place
+
+    monkeypatch.setattr(TorchInterceptor, "glance", elsewhere)
+    monkeypatch.setattr(TorchInterceptor, "speed_up", lambda self, read, _: read)
+
+
+@pytest.fixture
+def device(each_device, request):
+    if each_device == "cpu":
+        request.getfixturevalue("disguised")
+    return each_device
+
+
 def entry_of(tensor):
     with capture(tensors=True) as trace:
         tensor.detach()
@@ -60,7 +83,8 @@ def moved(tensor, device):
 
 
 def keep_busy():
-    torch.cuda._sleep(200_000_000)
+    if torch.cuda.is_available():
+        torch.cuda._sleep(200_000_000)
 
 
 @pytest.mark.parametrize("make", TENSORS.values(), ids=TENSORS)
@@ -72,6 +96,62 @@ def test_pytorchs_own_ops_give_the_summary_that_the_host_does(each_device, make,
     there.untyped_storage().fill_(0)
     assert_alike(Summary.unpacked(summary()), expected.summary)
     assert copy().tobytes() == expected._stored.read().tobytes()
+
+
+def test_values_on_their_way_take_bounded_memory_and_are_stored_once(device, monkeypatch, tmp_path):
+    monkeypatch.setattr("opscope.hooks.arrivals._MOST_BYTES", 8 << 20)
+    x = torch.rand(1 << 20, device=device)
+    with capture(tensors=True) as trace:
+        keep_busy()
+        for _ in range(20):
+            x.clone()
+        entries = [entry for record in trace for entry in (*record.inputs, *record.outputs)]
+        assert sum(callable(entry._stored) for entry in entries) <= 2
+    assert len({id(entry._stored) for entry in entries}) == 1
+    with capture(tensors=True, path=tmp_path / "trace"):
+        for _ in range(20):
+            x.clone()
+    assert (tmp_path / "trace").stat().st_size < 5 << 20
+    assert_array_equal(Trace.load(tmp_path / "trace")[-1].outputs[0].value, x.cpu())
+
+
+@pytest.mark.parametrize("returns", [False, True])
+def test_a_write_through_a_raw_pointer_is_seen(device, returns):
+    def kernel(x, out):
+        keep_busy()
+        torch.mul(x, 2, out=out.data)
+        return out if returns else None
+
+    x, out = torch.ones(4, device=device), torch.zeros(4, device=device)
+    with capture() as trace:
+        wrap_primitive(kernel, "Double")(x, out)
+    assert {position: entry.max for position, entry in trace[0].changed.items()} == {1: 2}
+
+
+def test_a_step_on_a_device_has_the_entries_of_one_on_the_host(device, tmp_path):
+    x = torch.arange(12.0).view(3, 4).to(device).requires_grad_()
+    with capture(tensors=True, path=tmp_path / "trace") as trace:
+        (x.view(4, 3).t()[1:] * 2).sum().backward()
+    values = [(record.outputs or record.grad_inputs)[0].value for record in trace]
+    assert_array_equal(values[3], np.arange(12).reshape(4, 3).T[1:] * 2)
+    assert_array_equal(values[-1], x.grad.cpu())
+    for record in trace:
+        for entry in (*record.inputs, *record.outputs, *record.grad_outputs, *record.grad_inputs):
+            assert_alike(entry.summary, summarize(entry.value))
+    assert trace.header["device"] != "cpu"
+
+
+def test_what_a_failed_device_never_sent_is_not_read_and_the_rest_is_kept(disguised, monkeypatch, tmp_path):
+    def fail():
+        raise RuntimeError("device-side assert triggered")
+
+    with capture(tensors=True, path=tmp_path / "trace") as trace:
+        x = torch.ones(3)
+        monkeypatch.setattr(accelerator, "_arrival", lambda _: fail)
+        x + 1
+    before, after = (record.outputs[0] for record in trace)
+    assert (before.max, before.value.tolist(), after.summary, after.value) == (1, [1, 1, 1], None, None)
+    assert not trace.cut
 
 
 @pytest.mark.gpu
@@ -130,22 +210,6 @@ class TestOnCuda:
         entries = [(record.outputs or record.grad_inputs)[0] for record in trace]
         assert [(entry.mean, entry.value.mean()) for entry in entries] == [(n, n) for n in (0, 0, 1, 1, 2, 2)]
 
-    def test_values_on_their_way_take_bounded_memory_and_are_stored_once(self, monkeypatch, tmp_path):
-        monkeypatch.setattr("opscope.hooks.arrivals._MOST_BYTES", 8 << 20)
-        x = torch.rand(1 << 20, device="cuda")
-        with capture(tensors=True) as trace:
-            keep_busy()
-            for _ in range(20):
-                x.clone()
-            entries = [entry for record in trace for entry in (*record.inputs, *record.outputs)]
-            assert sum(callable(entry._stored) for entry in entries) <= 2
-        assert len({id(entry._stored) for entry in entries}) == 1
-        with capture(tensors=True, path=tmp_path / "trace"):
-            for _ in range(20):
-                x.clone()
-        assert (tmp_path / "trace").stat().st_size < 5 << 20
-        assert_array_equal(Trace.load(tmp_path / "trace")[-1].outputs[0].value, x.cpu())
-
     def test_a_cuda_graph_is_built_as_if_there_were_no_capture(self, tmp_path):
         x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
         with capture(tensors=True, path=tmp_path / "trace") as trace:
@@ -161,18 +225,6 @@ class TestOnCuda:
             24,
         ]
         assert ["CUDA graph" in note for note in trace.notes] == [True, True]
-
-    @pytest.mark.parametrize("returns", [False, True])
-    def test_a_write_through_a_raw_pointer_is_seen(self, returns):
-        def kernel(x, out):
-            keep_busy()
-            torch.mul(x, 2, out=out.data)
-            return out if returns else None
-
-        x, out = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda")
-        with capture() as trace:
-            wrap_primitive(kernel, "Double")(x, out)
-        assert {position: entry.max for position, entry in trace[0].changed.items()} == {1: 2}
 
     def test_a_copy_to_the_host_that_does_not_block_is_read_once_it_is_there(self):
         x, pinned = torch.full((1000,), 7.0, device="cuda"), torch.zeros(1000).pin_memory()
