@@ -14,7 +14,7 @@ from opscope.broker.limits import Limits
 from opscope.broker.protocol import CHUNK_BYTES
 
 # The notes, and the outcomes in a result. They are part of the protocol: add to the end, never reorder.
-EVENT, PRINTED, ASK_ROOM, ROOM, FETCH, FOUND, PULL, CHUNK, CREDIT = range(9)
+EVENT, PRINTED, ASK_ROOM, ROOM, FETCH, FOUND, PULL, CHUNK, CREDIT, ASK_RING, WRITTEN, STREAM = range(12)
 RETURNED, RAISED = range(2)
 
 Parts = Sequence[Any]

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from opscope.client.errors import OpscopeError
 from opscope.client.future import RequestFuture
@@ -37,7 +37,7 @@ def capture(
         check_writable(path)
         download = _Download(os.path.abspath(path), stack, on_progress)
         settings = {"filters": filters.as_dict(), "tensors": tensors, "value": value}
-        future = send(replace(request, settings=settings, on_event=download.take, on_retry=download.restart))
+        future = send(replace(request, settings=settings, on_stream=download.take, on_retry=download.restart))
         stack.callback(future.cancel)  # After Ctrl-C, this frees the device.
         try:
             result = future.result()
@@ -62,10 +62,9 @@ class _Download:
     def restart(self) -> None:
         self._file, self.size = None, 0
 
-    def take(self, event: Any) -> None:
-        data, records = event
+    def take(self, data: memoryview, records: int) -> None:
         self._file = self._file or self._stack.enter_context(new_file(self.path))
-        write_to(self._file)(data.data, records)
-        self.size += data.nbytes
+        write_to(self._file)(data, records)
+        self.size += len(data)
         if self._on_progress:
             self._on_progress(records, self.size)

@@ -1,7 +1,7 @@
 """A client's side of one request: it answers the worker's notes, and turns the last message into an outcome.
 
-Events and printed text are delivered on a thread of the request's own, and credit goes back only after that.
-So a slow reader slows its own job, and no other.
+Events, streamed bytes and printed text are delivered on a thread of the request's own, and credit goes back
+only after that. So a slow reader slows its own job, and no other.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgpack
 
 from opscope.broker import payload, protocol
+from opscope.broker.ring import RING_BYTES, Ring
 from opscope.broker.segments import Segment
 from opscope.client.errors import (
     DeadlineExceeded,
@@ -60,6 +61,7 @@ class Exchange:
 
     _room: Segment | None = None
     _room_size = _filled = 0
+    _ring: tuple[Ring, Segment] | None = None
     _uploading = False
     _free_retries = _FREE_RETRIES
     _chunk_credit = _delivery_credit = 0
@@ -72,7 +74,11 @@ class Exchange:
         self._label = packed.label
         self._options = options
         self._retries = options.retries
-        self._on_event, self._on_retry = request.on_event, request.on_retry
+        self._on_event, self._on_stream, self._on_retry = (
+            request.on_event,
+            request.on_stream,
+            request.on_retry,
+        )
         self._arguments = Snapshot(packed, session.limits, session.pool, session.local, options.retries > 0)
 
     def submission(self, pack: Callable[[Any], bytes]) -> tuple[Any, ...]:
@@ -92,6 +98,15 @@ class Exchange:
             self._deliver(partial(self._take_event, self._parts(form)), size)
         elif kind == payload.PRINTED:
             self._deliver(partial(_print, *note[1:]), len(note[2]))
+        elif kind == payload.WRITTEN and self._ring:
+            self._deliver_stream(self._ring[0].advance(note[1]), note[2])
+        elif kind == payload.STREAM and data:
+            self._deliver_stream([data], note[1])
+        elif kind == payload.ASK_RING:
+            segment = self._session.pool.take(RING_BYTES, self._session.local)
+            self._ring = Ring(segment.memory), segment
+            self._ring[0].clear()
+            self._session.tell(self.id, (payload.ROOM, segment.handle))
         elif kind == payload.ASK_ROOM:
             if not 0 < note[1] <= self._session.limits.request_bytes:
                 raise ValueError("a worker asked for more room than a result may take")
@@ -129,7 +144,8 @@ class Exchange:
             self._retries -= 1
         else:
             return False
-        self._room, self._uploading, self.sent, self.future._started = None, False, False, False
+        self._room = self._ring = None
+        self._uploading = self.sent = self.future._started = False
         if self._on_retry:
             self._deliver(self._on_retry, 0)
         return True
@@ -138,12 +154,16 @@ class Exchange:
         self.future.info, self.future._started = RequestInfo(*info), True
 
     def finish(self, answer: bytes) -> None:
+        ring = self._drain_ring()
         if self.delivery:
+            if ring:
+                self.delivery.add(partial(self._session.pool.give_back, ring))
             self.delivery.add(partial(self._settle, answer))
         else:
             self._settle(answer)
 
     def fail(self, error: BaseException) -> None:
+        self._drain_ring()  # Its worker may still be writing, so it is not used again.
         if self.delivery:
             self.delivery.add(partial(self._settle_with, error))
         else:
@@ -173,6 +193,26 @@ class Exchange:
     def _take_event(self, parts: payload.Parts) -> None:
         if self._on_event:
             self._on_event(decode(parts[0], parts[1:]))
+
+    def _drain_ring(self) -> Segment | None:
+        """Delivers what the worker has written without telling."""
+        if self._ring is None:
+            return None
+        (ring, segment), self._ring = self._ring, None
+        position, count = ring.head()
+        try:
+            self._deliver_stream(ring.advance(position), count)
+        except ValueError as error:
+            self.fail(error)
+        return segment
+
+    def _deliver_stream(self, pieces: list[memoryview], count: int) -> None:
+        self._deliver(partial(self._take_stream, pieces, count), sum(map(len, pieces)))
+
+    def _take_stream(self, pieces: list[memoryview], count: int) -> None:
+        if self._on_stream:
+            for piece in pieces:
+                self._on_stream(piece, count)
 
     def _deliver(self, call: Callable[[], object], size: int) -> None:
         if self.delivery is None:

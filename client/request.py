@@ -33,5 +33,7 @@ class Request:
 
     If it raises, the request is cancelled and its future fails with that exception.
     """
+    on_stream: Callable[[memoryview, int], None] | None = None
+    """As `on_event`, for the bytes that the job streams, and its count. It may not keep the bytes."""
     on_retry: Callable[[], None] | None = None
     """Called before the events of a rerun, so that those of the lost run can be dropped."""

@@ -23,7 +23,10 @@ _PER_INDEX = 4096
 _REMEMBERED = 1 << 18  # A tensor that comes back after this many others is stored again.
 
 Write = Callable[[memoryview, int], None]
-"""Takes the file's next bytes, which it may not keep, and the number of records written so far."""
+"""Takes the file's next bytes, which it may not keep, and the number of records written so far.
+
+It is called at least every `_INTERVAL`, if only with no bytes, so it may hold some back until the next call.
+"""
 
 
 class _Written(NamedTuple):
@@ -152,9 +155,8 @@ class TraceWriter(Sink):
             self._unindexed = []
 
     def _send_buffer(self) -> None:
-        if self._buffer:
-            buffer, self._buffer = self._buffer, bytearray()
-            self._send(memoryview(buffer))
+        buffer, self._buffer = self._buffer, bytearray()
+        self._send(memoryview(buffer))
 
     def _send(self, data: memoryview) -> None:
         if self._failure is not None:

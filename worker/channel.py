@@ -1,4 +1,4 @@
-"""A worker's side of one request: it fetches large payloads, and sends events under the client's credit."""
+"""A worker's side of one request: it fetches large payloads, and sends output under the client's credit."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ import msgpack
 from opscope.broker import payload, protocol
 from opscope.broker.connection import Connection, Lost, Rejected
 from opscope.broker.payload import Block, Parts
+from opscope.broker.ring import RING_BYTES, Ring
 from opscope.broker.segments import Mappings, private_memory, watched_view
 from opscope.hooks.codec import Encoded
 
 _PRINTED_CHARACTERS = 1 << 14
 _WAIT_SECONDS = 0.5
 _FLUSH_SECONDS, _FLUSH_SHARE = 0.2, 0.05
+_UNTOLD_BYTES, _UNTOLD_SECONDS = protocol.WINDOW_BYTES // 4, 0.04
 
 
 class Abandoned(BaseException):
@@ -30,6 +32,13 @@ class Abandoned(BaseException):
 
 class Channel:
     """Any thread of the job may use it, one at a time."""
+
+    _credit = protocol.WINDOW_BYTES
+    _flush_since = -math.inf  # The time for flushes has been saved up since then.
+    _abandoned = _ended = _streaming = False
+    _arguments: weakref.ref[Any] | None = None
+    _ring: Ring | None = None
+    _told, _told_at = 0, -math.inf  # The ring's position that the client last heard of.
 
     def __init__(
         self, connection: Connection, mappings: Mappings, ticket: int, client: int,
@@ -43,10 +52,6 @@ class Channel:
         self._put_aside = put_aside
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._credit = protocol.WINDOW_BYTES
-        self._flush_since = -math.inf  # The time for flushes has been saved up since then.
-        self._abandoned = self._ended = False
-        self._arguments: weakref.ref[Any] | None = None
 
     def arguments(self, form: Any, key: int = payload.ARGUMENTS) -> tuple[bytes, Parts]:
         """A payload's header, and its buffers, which are writable."""
@@ -69,6 +74,26 @@ class Channel:
                 self._tell(payload.EVENT, self._hand_over(parts, "an event"))
                 # Only now: this comes back once the event has been read, which its chunks must not wait for.
                 self._credit -= payload.size_of(parts) + payload.NOTE_BYTES
+                self._flush()
+
+    def stream(self, data: memoryview, count: int) -> None:
+        with self._lock:
+            if not self._open():
+                return
+            if not self._streaming and self._connection.local:
+                self._tell(payload.ASK_RING)
+                memory = self._map(self._await(payload.ROOM)[1], RING_BYTES)
+                self._ring = None if memory is None else Ring(memory)
+            self._streaming = True
+            pieces = [
+                data[at : at + protocol.CHUNK_BYTES] for at in range(0, len(data), protocol.CHUNK_BYTES)
+            ]
+            if self._ring:
+                self._fill(self._ring, pieces, count)
+            elif pieces:
+                for piece in pieces:
+                    self._spend(len(piece))
+                    self._tell(payload.STREAM, count, data=piece)
                 self._flush()
 
     def printed(self, stream: int, text: str) -> None:
@@ -147,8 +172,24 @@ class Channel:
                 self._tell(payload.CHUNK, data=chunk)
         return payload.size_of(parts)
 
-    def _await_credit(self) -> None:
-        while self._credit <= 0:
+    def _fill(self, ring: Ring, pieces: list[memoryview], count: int) -> None:
+        """The client is told seldom and not waited for, since it finds the rest when the request ends."""
+        for piece in pieces:
+            self._await_credit(len(piece))
+            self._credit -= len(piece)
+            ring.write(piece, count)
+            if ring.position - self._told >= _UNTOLD_BYTES:
+                self._tell_written(ring, count)
+        if ring.position > self._told and time.monotonic() - self._told_at >= _UNTOLD_SECONDS:
+            self._tell_written(ring, count)
+
+    def _tell_written(self, ring: Ring, count: int) -> None:
+        self._credit -= payload.NOTE_BYTES
+        self._told, self._told_at = ring.position, time.monotonic()
+        self._tell(payload.WRITTEN, ring.position, count)
+
+    def _await_credit(self, least: int = 1) -> None:
+        while self._credit < least:
             self._await(payload.CREDIT)
 
     def _spend(self, size: int) -> None:

@@ -37,3 +37,9 @@ class Job:
     The value is copied or sent before this returns. Any thread may call it, and it blocks while the
     client is behind.
     """
+    stream: Callable[[memoryview, int], None]
+    """As `emit`, for raw bytes and a count of the kind's own, which go to the request's `on_stream`.
+
+    It costs one copy and no wait. The bytes may reach the client only after a later call, which may be an
+    empty one, or when the request ends.
+    """

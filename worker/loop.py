@@ -121,7 +121,9 @@ class _Worker:
             return values[key]
 
         header, buffers = channel.arguments(msgpack.unpackb(request))
-        result = self._runner.run(client, header, buffers, channel.emit, channel.printed, stored)
+        result = self._runner.run(
+            client, header, buffers, channel.emit, channel.stream, channel.printed, stored
+        )
         self._end_if_forked(0)
         return channel.hand_over_result(result)
 

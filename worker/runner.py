@@ -51,6 +51,7 @@ class Runner:
         header: bytes,
         buffers: Sequence[Any],
         emit: Callable[[Encoded], None],
+        stream: Callable[[memoryview, int], None],
         printed: Printed,
         stored: Callable[[Any], Any],
     ) -> Encoded:
@@ -73,6 +74,7 @@ class Runner:
                     settings,
                     load=lambda: self._call(context, *pickles.load()),
                     emit=lambda value: emit(encode(value, "event")),
+                    stream=stream,
                 )
                 result = _job_kind(kind)(job)
             if local_name != "cpu":

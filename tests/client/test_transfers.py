@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from opscope.broker.connection import ask_status
-from opscope.client import Client, LocalCluster
+from opscope.client import Client, LocalCluster, WorkerCrashed
 from opscope.client.request import Request
 
 pytestmark = pytest.mark.numpy1
@@ -112,6 +112,59 @@ def test_a_slow_reader_slows_its_own_job_and_no_other(client, cluster, trouble):
     finally:
         go_on.set()
     assert future.result() == 600
+
+
+def streamed(sizes):
+    return b"".join(bytes([number % 251]) * size for number, size in enumerate(sizes))
+
+
+def gathering(trouble, received, *args, wait=lambda: None):
+    """A request whose streamed bytes and counts go to `received`."""
+
+    def take(data, count):
+        wait()
+        received.append((bytes(data), count))
+
+    return Request("run", trouble("stream"), args, on_stream=take)
+
+
+def test_streamed_bytes_arrive_in_order_and_before_the_result(client, trouble):
+    for sizes in ([5, 3 * MIB + 1, 0, 20 * MIB, *[50_001] * 300, 1], [7, 1]):
+        received = []
+        assert client._send(gathering(trouble, received, sizes)).result() == len(sizes)
+        data, counts = zip(*received, strict=True)
+        assert b"".join(data) == streamed(sizes)
+        assert (sorted(counts), counts[-1]) == (list(counts), len(sizes) - 1)
+
+
+def test_a_slow_reader_of_a_stream_holds_its_job_one_window_ahead(client, trouble, tmp_path, until):
+    sizes, received, go_on = [MIB - 8192] * 30, [], threading.Event()
+    future = client._send(gathering(trouble, received, sizes, None, str(tmp_path), wait=go_on.wait))
+    try:
+        until((tmp_path / "7").exists)
+        assert client.run("time.sleep", 0.2) is None
+        assert len(os.listdir(tmp_path)) == 8
+    finally:
+        go_on.set()
+    assert future.result() == 30
+    assert b"".join(data for data, _ in received) == streamed(sizes)
+
+
+@pytest.mark.parametrize("transport", ["ipc", "tcp"])
+def test_a_crash_loses_no_streamed_bytes(transport, trouble):
+    sizes, received = [5, 300_000, 7, 1], []
+    with LocalCluster("cpu:0", transport) as cluster, Client(cluster.address) as client:
+        error = client._send(gathering(trouble, received, sizes, "killed")).exception()
+    assert isinstance(error, WorkerCrashed)
+    assert b"".join(data for data, _ in received) == streamed(sizes)
+
+
+def test_a_stream_goes_in_chunks_where_its_ring_cannot_be_opened(shared_cluster, trouble, monkeypatch):
+    monkeypatch.setattr("opscope.broker.segments._MOST_SHARED", 0)
+    sizes, received = [5, 20 * MIB, 1], []
+    with Client(shared_cluster.address) as client:
+        assert client._send(gathering(trouble, received, sizes)).result() == 3
+    assert b"".join(data for data, _ in received) == streamed(sizes)
 
 
 def test_a_reader_that_raises_ends_its_request_with_that_error(client, trouble):

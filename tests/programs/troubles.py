@@ -89,8 +89,19 @@ def emit_beside_the_gil(seconds, marker):
     job.emit(None)
 
 
+def stream(sizes, then=None, progress=None):
+    """Streams a run of equal bytes per size, as a capture streams its file."""
+    for number, size in enumerate(sizes):
+        _current_job().stream(memoryview(bytes([number % 251]) * size), number)
+        if progress:
+            Path(progress, str(number)).touch()
+    if then:
+        globals()[then]()
+    return len(sizes)
+
+
 def emit(sizes, then=None):
-    """Streams one event per size, as a capture streams records."""
+    """Sends one event per size, as an audit sends verdicts."""
     for number, size in enumerate(sizes):
         _current_job().emit(np.full(size, number % 251, np.uint8))
     if then:
