@@ -25,7 +25,7 @@ from opscope.broker.address import resolve
 from opscope.broker.limits import Limits
 
 # pyzmq's enums and its Python wrapper of `send` would cost more than sending does.
-DONTWAIT, SNDMORE, _POLLIN = int(zmq.DONTWAIT), int(zmq.SNDMORE), int(zmq.POLLIN)
+DONTWAIT, MORE, _POLLIN = int(zmq.DONTWAIT), int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.POLLIN)
 send_frame: Callable[..., Any] = _BareSocket.send
 
 RETRY_SECONDS = 0.1
@@ -84,6 +84,7 @@ class Connection:
         self._timeout: float | None = None
         self._ending: Lost | Rejected | None = None
         self.socket = shared_context().socket(zmq.DEALER)
+        self._recv = self.socket.recv  # A socket's attributes are slow to look up.
         self.socket.routing_id = b"p" + os.urandom(15)  # A leading zero byte is ZeroMQ's own.
         self.socket.reconnect_ivl = -1
         self.socket.sndhwm = self.socket.rcvhwm = self.socket.linger = 0
@@ -114,7 +115,7 @@ class Connection:
             if data is None:
                 send_frame(self.socket, header, DONTWAIT)
             else:
-                send_frame(self.socket, header, SNDMORE | DONTWAIT)
+                send_frame(self.socket, header, MORE)
                 send_frame(self.socket, data, DONTWAIT)
         except zmq.ZMQError:
             self.check(RETRY_SECONDS)
@@ -125,15 +126,16 @@ class Connection:
         if timeout and timeout != self._timeout:
             self._timeout, self.socket.rcvtimeo = timeout, max(1, int(timeout * 1000))
         try:
-            frame = self.socket.recv(0 if timeout else DONTWAIT)
+            frame = self._recv(0 if timeout else DONTWAIT)
         except zmq.Again:
             if timeout:
                 self.check()
             return None
         message: list[Any] = msgpack.unpackb(frame)
-        kind = message[0]
+        if (kind := message[0]) > protocol.PASS:
+            return message
         if kind == protocol.PASS:
-            message.append(self.socket.recv(0, False).buffer if self.socket.get(zmq.RCVMORE) else None)
+            message.append(self._recv(0, False).buffer if self.socket.get(zmq.RCVMORE) else None)
         elif kind == protocol.PING:
             if message[1]:
                 self.send((protocol.PONG, message[1]))

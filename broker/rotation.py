@@ -50,7 +50,7 @@ class Rotation(Generic[D, R]):
     def __init__(self) -> None:
         self.waiting = 0
         # A plain dict is slow to find its first key after many removals; an OrderedDict is not.
-        self._idle: dict[str, OrderedDict[D, None]] = {}
+        self._idle: dict[str, OrderedDict[D, None]] = {ANY_DEVICE: OrderedDict()}
         self._registered: dict[str, set[D]] = {}
         self._idle_of: dict[D, list[OrderedDict[D, None]]] = {}  # Those of `_idle` that a device belongs in.
         self._queues: dict[Hashable, dict[str, OrderedDict[R, None]]] = {}
@@ -63,7 +63,7 @@ class Rotation(Generic[D, R]):
         """From now on, requests wait for `device` even while it is not ready."""
         for selector in device.selectors:
             self._registered.setdefault(selector, set()).add(device)
-        self._idle_of[device] = [self._idle.setdefault(s, OrderedDict()) for s in device.selectors]
+        self._idle_of[device] = [self._idle[s] for s in device.selectors if s in self._idle]
 
     def unregister(self, device: D, expected_until: float = 0.0) -> None:
         """Requests that only `device` matches go on waiting for its return until `expected_until`."""
@@ -72,7 +72,9 @@ class Rotation(Generic[D, R]):
             self._registered[selector].remove(device)
             self._expected[selector] = max(expected_until, self._expected.get(selector, 0.0))
             if not self._registered[selector]:
-                del self._registered[selector], self._idle[selector]
+                del self._registered[selector]
+                if selector != ANY_DEVICE:
+                    self._idle.pop(selector, None)
 
     def can_serve(self, selector: str, now: float) -> bool:
         return selector in self._registered or now < self._expected.get(selector, 0.0)
@@ -80,7 +82,7 @@ class Rotation(Generic[D, R]):
     def submit(self, request: R) -> D | None:
         """Gives the device that now runs `request`, or None if it waits."""
         client, selector = request.client, request.selector
-        if (idle := self._idle.get(selector)) and client not in self._paused:
+        if (idle := self._idle.get(selector) or self._idle_for(selector)) and client not in self._paused:
             device = next(iter(idle))
             self.withdraw(device)
             return device
@@ -104,7 +106,7 @@ class Rotation(Generic[D, R]):
 
     def ready(self, device: D) -> R | None:
         """Gives the request that a registered `device` now runs, or None if it joins the rotation."""
-        lanes = [*filter(None, map(self._lanes.get, device.selectors))]
+        lanes = self._lanes and [*filter(None, map(self._lanes.get, device.selectors))]
         if not lanes:
             for idle in self._idle_of[device]:
                 idle[device] = None
@@ -154,7 +156,7 @@ class Rotation(Generic[D, R]):
         for selector in queues:
             self._join_lane(client, selector)
         placed = []
-        while heads := [next(iter(queue)) for selector, queue in queues.items() if self._idle.get(selector)]:
+        while heads := [next(iter(queue)) for selector, queue in queues.items() if self._idle_for(selector)]:
             request = min(heads, key=lambda head: head.arrival)
             device = next(iter(self._idle[request.selector]))
             self.withdraw(device)
@@ -176,6 +178,16 @@ class Rotation(Generic[D, R]):
     def __iter__(self) -> Iterator[R]:
         """The waiting requests, client by client."""
         return (request for queues in self._queues.values() for queue in queues.values() for request in queue)
+
+    def _idle_for(self, selector: str) -> OrderedDict[D, None] | None:
+        """A selector gets its own order of idle devices when it is first asked for: most never are."""
+        if selector not in self._idle and (devices := self._registered.get(selector)):
+            idle = self._idle[selector] = OrderedDict(
+                (d, None) for d in self._idle[ANY_DEVICE] if d in devices
+            )
+            for device in devices:
+                self._idle_of[device].append(idle)
+        return self._idle.get(selector)
 
     def _join_lane(self, client: Hashable, selector: str) -> None:
         self._lanes.setdefault(selector, OrderedDict())[client] = next(self._turns)

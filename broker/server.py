@@ -17,7 +17,7 @@ import msgpack
 import zmq
 
 from opscope.broker import protocol
-from opscope.broker.connection import DONTWAIT, SNDMORE, send_frame
+from opscope.broker.connection import DONTWAIT, MORE, send_frame
 from opscope.broker.dispatch import Dispatch
 from opscope.broker.hosts import Hosts, NotYet
 from opscope.broker.keys import Key, Keyring
@@ -56,6 +56,7 @@ class Broker:
         self._listener = Listener(endpoints, keyring, self._limits)
         self.endpoints = self._listener.endpoints
         self._socket = self._listener.socket
+        self._recv = self._socket.recv
         self._pack = msgpack.Packer().pack
         self._peers: dict[bytes, Peer] = {}
         self._unreachable: list[Peer] = []
@@ -73,6 +74,7 @@ class Broker:
             protocol.BYE: self._drop,
             protocol.PONG: self._pong,
             protocol.ECHO: lambda peer, number: self._send(peer, (protocol.ECHO, number)),
+            protocol.PASS: self._pass,
             protocol.STATUS: self._tell_status,
             protocol.SUBMIT: dispatch.submit,
             protocol.CANCEL: dispatch.cancel,
@@ -120,22 +122,19 @@ class Broker:
 
     def _read_one(self) -> bool:
         """Says whether a message came."""
-        recv = self._socket.recv
+        recv = self._recv
         try:
             route = recv()
         except zmq.Again:
             self._dispatch.now = time.monotonic()
             return False
         self._dispatch.now = time.monotonic()
-        frame = last = recv(0, False)
-        data: Any = None
-        while last.more:
-            last = recv(0, False)
-            data = last if data is None else b""
-        peer = self._peers.get(route)
-        if peer is None and route in self._dismissed:  # Answers to it would pile up unread.
-            return True
-        if peer and self._keyring and _public_key(frame) != (peer.key.public_key if peer.key else ""):
+        frame = recv(0, False)
+        data = self._read_rest() if frame.more else None
+        if (peer := self._peers.get(route)) is None:
+            if route in self._dismissed:  # Answers to it would pile up unread.
+                return True
+        elif self._keyring and _public_key(frame) != (peer.key.public_key if peer.key else ""):
             self._drop(peer)  # Someone else has its routing id, so it has gone.
             return True
         try:
@@ -143,24 +142,33 @@ class Broker:
                 raise ProtocolError(f"it sent a header past {self._limits.describe('header_bytes')}")
             if peer is None:
                 self._greet(route, frame)
+                return True
+            message = protocol.parse(frame.bytes, peer.signatures)
+            kind, message[0] = message[0], peer
+            if data is None:
+                self._handlers[kind](*message)
+            elif kind == protocol.PASS and 0 < len(data) <= protocol.CHUNK_BYTES:
+                self._handlers[kind](*message, data)
             else:
-                self._handle(peer, protocol.parse(frame.bytes, peer.signatures), data)
+                raise ProtocolError("it sent frames that do not belong to its message")
         except ProtocolError as error:
             retry = isinstance(error, NotYet)
             log.log(logging.DEBUG if retry else logging.WARNING, "dismissed a peer: %s", error)
             self._dismiss(peer or Peer(route, 0, None, "", {}), str(error), retry)
         return True
 
-    def _handle(self, peer: Peer, message: list[Any], data: Any) -> None:
-        kind = message[0]
-        if data is not None and (kind != protocol.PASS or not 0 < len(data) <= protocol.CHUNK_BYTES):
-            raise ProtocolError("it sent frames that do not belong to its message")
-        if kind != protocol.PASS:
-            self._handlers[kind](peer, *message[1:])
-        elif peer.role == "client":
-            self._dispatch.pass_to_worker(peer, message[1], message[2], data)
+    def _read_rest(self) -> Any:
+        """A message's second frame. If there are further ones, it gives an empty one, which is refused."""
+        data = last = self._recv(0, False)
+        while last.more:
+            last = self._recv(0, False)
+        return data if data is last else b""
+
+    def _pass(self, peer: Peer, number: int, note: bytes, data: Any = None) -> None:
+        if peer.role == "client":
+            self._dispatch.pass_to_worker(peer, number, note, data)
         else:
-            self._dispatch.pass_to_client(peer, message[1], message[2], data)
+            self._dispatch.pass_to_client(peer, number, note, data)
 
     def _greet(self, route: bytes, frame: zmq.Frame) -> None:
         try:
@@ -204,7 +212,7 @@ class Broker:
             return False
         header, socket = self._pack(message), self._socket
         try:
-            send_frame(socket, peer.route, SNDMORE | DONTWAIT)
+            send_frame(socket, peer.route, MORE)
         except zmq.ZMQError:
             # It is dropped at the next tick, so that no caller finds the state changed under it.
             peer.gone = True
@@ -214,7 +222,7 @@ class Broker:
             send_frame(socket, header, DONTWAIT)
             peer.sent += len(header)
         else:
-            send_frame(socket, header, SNDMORE | DONTWAIT)
+            send_frame(socket, header, MORE)
             send_frame(socket, data, DONTWAIT, False)
             peer.sent += len(header) + len(data)
         if peer.sent - peer.pinged > _PING_BYTES:

@@ -71,23 +71,13 @@ class Exchange:
         self.needs = needs_of(packed.stored, session) if packed.stored else {}
         self._references = packed.stored  # So that none is freed for being unreachable.
         self._session = session
-        self._label = packed.label
-        self._options = options
-        self._retries = options.retries
-        self._on_event, self._on_stream, self._on_retry = (
-            request.on_event,
-            request.on_stream,
-            request.on_retry,
+        selector, timeout, self._retries, fresh = options
+        self._on_event, self._on_stream = request.on_event, request.on_stream
+        self._on_retry = request.on_retry
+        self._arguments = copy = Snapshot(
+            packed, session.limits, session.pool, session.local, self._retries > 0
         )
-        self._arguments = Snapshot(packed, session.limits, session.pool, session.local, options.retries > 0)
-
-    def submission(self, pack: Callable[[Any], bytes]) -> tuple[Any, ...]:
-        selector, timeout, _, fresh = self._options
-        label = self._label[:200]
-        return (
-            protocol.SUBMIT, self.id, label if label.isascii() else protocol.text(label), selector, timeout,
-            fresh, self._arguments.size, pack(self._arguments.form),
-        )  # fmt: skip
+        self.submission = protocol.SUBMIT, id, packed.label, selector, timeout, fresh, copy.size, copy.form
 
     def hear(self, note: list[Any], data: memoryview | None) -> None:
         """Handles a note from the worker."""
@@ -128,6 +118,8 @@ class Exchange:
 
     def outcome(self, answer: bytes) -> Any:
         """What the job returned. Raises what it raised."""
+        if answer.startswith(payload.BARE):
+            return decode(answer[1:])
         outcome, form, kept = msgpack.unpackb(answer)
         if (segment := self._arguments.segment) and not kept:
             self._session.pool.give_back(segment)

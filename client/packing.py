@@ -8,7 +8,7 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from opscope.broker import protocol
 from opscope.client.contexts import Contexts, Need
 from opscope.client.request import Request, Script
 from opscope.client.sources import imports_in_code, is_own, module_of_file
 from opscope.hooks.adapters import FRAMEWORKS
 from opscope.hooks.adapters.tensors import tensors_of, tensors_owning
 from opscope.hooks.arrays import flatten, raw_bytes
-from opscope.hooks.codec import INLINE_BYTES, PLAIN, encode
+from opscope.hooks.codec import INLINE_BYTES, encode_plain
 from opscope.hooks.dtypes import name_of
 from opscope.worker import shipped
 from opscope.worker.libraries import is_library
@@ -45,7 +46,8 @@ class Named:
     name: str
 
 
-class Packed(NamedTuple):
+@dataclass(slots=True)
+class Packed:
     header: bytes
     buffers: list[memoryview]
     """They share the arguments' memory: send or copy them before those can change."""
@@ -78,8 +80,9 @@ class Packer:
             fixed = _Fixed(b"", (), request.kind if target is None else _label(target))
         else:
             fixed, target = self._fixed.get(key) or self._fix(key, target), None
-            if request.kind == "run" and _are_plain((*args, *kwargs.values()) if kwargs else args):
-                header, buffers = encode((*args, kwargs or None), "arguments")
+            values = (*args, *kwargs.values(), *kwargs, len(kwargs)) if kwargs else (*args, 0)
+            if request.kind == "run" and (encoded := encode_plain(values)):  # Far cheaper than a pickler.
+                header, buffers = encoded
                 context = self._contexts.get(folder, fixed.pickle, fixed.needs)
                 return Packed(context + shipped.ENCODED + header, buffers, [], fixed.label)
         call = target, tuple(args), dict(kwargs)
@@ -108,9 +111,14 @@ def _fixed_key(target: Any, folder: str) -> Hashable | None:
     if type(target) is FunctionType:
         if not (target.__closure__ or target.__defaults__ or target.__kwdefaults__ or target.__dict__):
             code, scope = target.__code__, target.__globals__
-            used = [scope[name] for name in _names_in(code) if name in scope]
-            if not used or all(isinstance(value, ModuleType) for value in used):
-                return code, code.co_filename, target.__module__, target.__qualname__, *used
+            key: tuple[Hashable, ...] = code, code.co_filename, target.__module__, target.__qualname__
+            for name in _names_in(code):
+                if name in scope:
+                    if not isinstance(scope[name], ModuleType):
+                        break
+                    key += (scope[name],)
+            else:
+                return key
     elif isinstance(target, str):
         return target, folder
     elif not isinstance(target, BuiltinFunctionType | np.ufunc):
@@ -119,18 +127,6 @@ def _fixed_key(target: Any, folder: str) -> Hashable | None:
     found = getattr(sys.modules.get(module), "__dict__", {}).get(target.__name__)
     by_name = found is target and module != "__main__" and not cloudpickle.list_registry_pickle_by_value()
     return target if by_name else None
-
-
-def _are_plain(values: Sequence[object]) -> bool:
-    """Whether the codec loses nothing of them. It costs far less than a pickler."""
-    seen = []
-    for value in values:
-        if type(value) not in PLAIN:
-            tensors = tensors_of(value)
-            if not tensors or not tensors.is_plain(value) or id(value) in seen:
-                return False
-            seen.append(id(value))
-    return True
 
 
 def _check(request: Request) -> None:
@@ -243,4 +239,4 @@ def _label(target: Any) -> str:
     name = target.path if isinstance(target, Script) else target
     if not isinstance(name, str | os.PathLike):
         name = getattr(target, "__name__", type(target).__name__)
-    return str(name)[-200:]
+    return protocol.text(str(name))[-200:]

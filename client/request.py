@@ -19,7 +19,7 @@ Target = Callable[..., Any] | str | Script
 """A callable, a dotted name, `package.module:function`, `file.py:function` or a script."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Frozen, it would take several times as long to make.
 class Request:
     kind: str
     """The module of `opscope.worker.jobs` that runs it."""

@@ -159,14 +159,14 @@ class Session:
 
     def _run_directly(self, exchange: Exchange) -> bytes | None:
         """The answer, or None if the request has become the I/O thread's."""
-        if self._pending or exchange.needs or not self._turn.acquire(timeout=_DIRECT_SECONDS):
+        if self._pending or exchange.needs or not self._turn.acquire(True, _DIRECT_SECONDS):
             self._hand_over(exchange, partial(self._send, exchange))
             return None
         try:
             if (connection := self._connection) is None:
                 self._hand_over(exchange, partial(self._send, exchange))
                 return None
-            connection.send(exchange.submission(connection.pack))
+            connection.send(exchange.submission)
             exchange.sent = True
             message = connection.receive(_DIRECT_SECONDS)
             if message and message[0] == protocol.DONE and message[1] == exchange.id:
@@ -255,7 +255,7 @@ class Session:
 
     def _send(self, exchange: Exchange) -> None:
         if self._connection and not exchange.sent and not exchange.future.done():
-            self._connection.send(exchange.submission(self._connection.pack))
+            self._connection.send(exchange.submission)
             exchange.sent = True
 
     def _say(self, message: tuple[Any, ...], data: Any = None) -> None:

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgpack
+
 from opscope.broker import payload
 from opscope.broker.limits import Limits
 from opscope.broker.protocol import CHUNK_BYTES
@@ -24,10 +26,10 @@ class Snapshot:
 
     def __init__(self, packed: Packed, limits: Limits, pool: Pool, shared: bool, private: bool) -> None:
         parts = [packed.header, *packed.buffers]
-        self.size = payload.size_of(parts)
+        self.size = payload.size_of(parts) if packed.buffers else len(packed.header)
         self.segment: Segment | None = None
-        if self.size <= min(payload.inline_limit(limits), limits.request_bytes):
-            self.form: Any = list(map(bytes, parts))
+        if self.size <= payload.inline_limit(limits) and self.size < limits.request_bytes:
+            self.form: bytes = msgpack.packb(parts) if packed.buffers else payload.BARE + packed.header
             return
         block = payload.Block(parts)
         if block.size > limits.request_bytes:
@@ -37,7 +39,7 @@ class Snapshot:
             )
         self.size, self.segment = block.size, pool.take(block.size, shared)
         block.write(self.segment.memory)
-        self.form = {"size": block.size, "handle": self.segment.handle, "private": private}
+        self.form = msgpack.packb({"size": block.size, "handle": self.segment.handle, "private": private})
 
     def chunk(self, offset: int) -> memoryview:
         assert self.segment

@@ -15,7 +15,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -48,21 +48,40 @@ class CodecError(ValueError):
     """A value cannot be encoded, or bytes are not an encoded value."""
 
 
-class Encoded(NamedTuple):
-    header: bytes
-    buffers: list[memoryview]
-    """They may share the value's memory: send or copy them before the value can change."""
+Encoded = tuple[bytes, list[memoryview]]
+"""A header and its buffers. Those may share the value's memory: send or copy them before it can change."""
 
 
 def encode(value: object, name: str = "result") -> Encoded:
     """Encodes `value`. An error says where the trouble sits, calling the whole value `name`."""
-    encoder = _Encoder()
+    buffers: list[memoryview] = []
+    trail: list[str] = []
     try:
-        return Encoded(_pack(encoder.node(value, MAX_NESTING)), encoder.buffers)
+        if tensors := tensors_of(value):
+            tree = _array([TENSOR, tensors.framework], tensors.to_numpy(value), buffers)
+        else:
+            tree = _Encoder(buffers, trail).node(value, MAX_NESTING)
+        return _pack(tree), buffers
     except (ValueError, RecursionError) as error:
-        steps = encoder.trail[::-1]
+        steps = trail[::-1]
         where = "".join(steps if len(steps) <= 12 else [*steps[:12], "..."])
         raise CodecError(f"cannot encode {name}{where}: {error}") from None
+
+
+def encode_plain(values: Iterable[Any]) -> Encoded | None:
+    """Encodes a list of numbers, strings and distinct tensors, if that loses nothing of them."""
+    seen = []
+    tree: list[Any] = [LIST]
+    buffers: list[memoryview] = []
+    for value in values:
+        if type(value) not in PLAIN:
+            tensors = tensors_of(value)
+            if not tensors or not tensors.is_plain(value) or id(value) in seen:
+                return None
+            seen.append(id(value))
+            value = _array([TENSOR, tensors.framework], tensors.to_numpy(value), buffers)
+        tree.append(value)
+    return _pack(tree), buffers
 
 
 def decode(header: bytes | memoryview, buffers: Sequence[Any] = (), frameworks: bool = True) -> Any:
@@ -72,7 +91,7 @@ def decode(header: bytes | memoryview, buffers: Sequence[Any] = (), frameworks: 
     """
     try:
         tree = msgpack.unpackb(header, unicode_errors="surrogatepass")
-        return _Decoder(buffers, frameworks).value(tree, MAX_NESTING)
+        return _value(tree, dict(enumerate(buffers)) if buffers else {}, frameworks, MAX_NESTING)
     except (ValueError, TypeError, LookupError, OverflowError, RuntimeError) as error:
         raise CodecError(f"cannot decode a value: {str(error) or 'it is not msgpack'}") from None
 
@@ -98,12 +117,25 @@ def _too_deep() -> ValueError:
     )
 
 
+def _array(node: list[Any], array: Any, buffers: list[memoryview]) -> list[Any]:
+    dtype = name_of(array.dtype)  # First, since it refuses the dtypes that have no raw bytes.
+    strides, elements = flatten(array)
+    data = elements.tobytes() if elements.nbytes <= INLINE_BYTES else _outside(raw_bytes(elements), buffers)
+    node += dtype, array.shape, strides, data
+    return node
+
+
+def _outside(data: memoryview, buffers: list[memoryview]) -> int:
+    buffers.append(data)
+    return len(buffers) - 1
+
+
 class _Encoder:
     __slots__ = ("_in_output", "buffers", "trail")
 
-    def __init__(self) -> None:
-        self.buffers: list[memoryview] = []
-        self.trail: list[str] = []  # The way to a failure, innermost first, written as the error unwinds.
+    def __init__(self, buffers: list[memoryview], trail: list[str]) -> None:
+        self.buffers = buffers
+        self.trail = trail  # The way to a failure, innermost first, written as the error unwinds.
         self._in_output = False
 
     def node(self, value: Any, room: int) -> Any:
@@ -112,25 +144,14 @@ class _Encoder:
         if kind in PLAIN:
             return value
         if tensors := tensors_of(value):
-            return self._array([TENSOR, tensors.framework], tensors.to_numpy(value))
+            return _array([TENSOR, tensors.framework], tensors.to_numpy(value), self.buffers)
         if kind in _COLLECTIONS:
             return self._items([_COLLECTIONS[kind]], value, room)
         if kind is dict:
             return self._mapping(value, room)
         if kind is bytes:
-            return value if len(value) <= INLINE_BYTES else [BYTES, self._outside(memoryview(value))]
+            return value if len(value) <= INLINE_BYTES else [BYTES, _outside(memoryview(value), self.buffers)]
         return self._leaf(value) or self._structure(value, room)
-
-    def _array(self, node: list[Any], array: Any) -> list[Any]:
-        dtype = name_of(array.dtype)
-        strides, elements = flatten(array)
-        data = elements.tobytes() if elements.nbytes <= INLINE_BYTES else self._outside(raw_bytes(elements))
-        node += dtype, array.shape, strides, data
-        return node
-
-    def _outside(self, data: memoryview) -> int:
-        self.buffers.append(data)
-        return len(self.buffers) - 1
 
     def _items(self, node: list[Any], items: Iterable[Any], room: int) -> list[Any]:
         if not room:
@@ -166,11 +187,11 @@ class _Encoder:
 
     def _leaf(self, value: Any) -> list[Any] | None:
         if isinstance(value, np.generic) and not isinstance(value, str | bytes):
-            return self._array([SCALAR], np.asarray(value))
+            return _array([SCALAR], np.asarray(value), self.buffers)
         if isinstance(value, complex):
             return [COMPLEX, value.real, value.imag]
         if isinstance(value, bytearray):
-            return [BYTEARRAY, self._outside(memoryview(bytes(value)))]
+            return [BYTEARRAY, _outside(memoryview(bytes(value)), self.buffers)]
         if isinstance(value, PurePath):
             return [PATH, str(value)]
         if isinstance(value, type) and issubclass(value, np.generic):
@@ -262,56 +283,57 @@ def _installed(framework: str) -> Tensors | None:
         return None
 
 
-class _Decoder:
-    __slots__ = ("_buffers", "_frameworks")
+def _value(node: Any, buffers: dict[int, Any], frameworks: bool, room: int) -> Any:
+    """`buffers` are those that no node has claimed yet. `room` is how many more levels may be nested."""
+    if type(node) is not list or not node or type(tag := node[0]) is not int:
+        return _untagged(node, buffers, frameworks, room)
+    if tag == TENSOR:
+        _, framework, dtype, shape, strides, data = node
+        array = rebuild(dtype, shape, strides, data if type(data) is bytes else _data(buffers, data))
+        tensors = framework != "numpy" and frameworks and _installed(framework)
+        return tensors.from_numpy(array) if tensors else array
+    if tag in _NESTING:
+        if not room:
+            raise _too_deep()
+        room -= 1
+    elif tag not in _FROM_ITEMS:
+        return _leaf(buffers, frameworks, *node)
+    items = []
+    for item in node[1:]:
+        items.append(item if type(item) in _UNPACKED else _value(item, buffers, frameworks, room))
+    return items if tag == LIST else tuple(items) if tag == TUPLE else _FROM_ITEMS[tag](*items)
 
-    def __init__(self, buffers: Sequence[Any], frameworks: bool) -> None:
-        self._buffers = dict(enumerate(buffers)) if buffers else {}
-        self._frameworks = frameworks
 
-    def value(self, node: Any, room: int) -> Any:
-        kind = type(node)
-        if kind in _UNPACKED:
-            return node
-        if kind is dict:
-            if not room:
-                raise _too_deep()
-            for key, item in node.items():
-                if type(item) not in _UNPACKED:
-                    node[key] = self.value(item, room - 1)
-            return node
-        if kind is not list or not node or type(tag := node[0]) is not int:
-            raise ValueError("a node has no tag")
-        if tag == TENSOR:
-            _, framework, dtype, shape, strides, data = node
-            array = rebuild(dtype, shape, strides, self._data(data))
-            tensors = framework != "numpy" and self._frameworks and _installed(framework)
-            return tensors.from_numpy(array) if tensors else array
-        if tag in _NESTING:
-            if not room:
-                raise _too_deep()
-            room -= 1
-        elif tag not in _FROM_ITEMS:
-            return self._leaf(*node)
-        items = [item if type(item) in _UNPACKED else self.value(item, room) for item in node[1:]]
-        return items if tag == LIST else tuple(items) if tag == TUPLE else _FROM_ITEMS[tag](*items)
+def _untagged(node: Any, buffers: dict[int, Any], frameworks: bool, room: int) -> Any:
+    if type(node) in _UNPACKED:
+        return node
+    if type(node) is not dict:
+        raise ValueError("a node has no tag")
+    if not room:
+        raise _too_deep()
+    for key, item in node.items():
+        if type(item) not in _UNPACKED:
+            node[key] = _value(item, buffers, frameworks, room - 1)
+    return node
 
-    def _leaf(self, tag: int, *parts: Any) -> Any:
-        if tag in (BYTES, BYTEARRAY):
-            return (bytes if tag == BYTES else bytearray)(self._data(*parts))
-        if tag == SCALAR:
-            dtype, _, _, data = parts
-            return rebuild(dtype, (), None, self._data(data))[()]
-        if tag == DTYPE:
-            framework, name = parts
-            tensors = self._frameworks and _installed(framework)
-            return tensors.dtype_of(_checked(str, name)) if tensors else numpy_dtype(name)
-        raise ValueError(f"there is no tag {tag}; the sender's opscope may be newer")
 
-    def _data(self, data: Any) -> Any:
-        """Each buffer is given out once, so that a small message cannot claim much memory."""
-        if type(data) is bytes:
-            return data
-        if type(data) is not int or data not in self._buffers:
-            raise ValueError("a tensor names a buffer that did not come with it")
-        return self._buffers.pop(data)
+def _leaf(buffers: dict[int, Any], frameworks: bool, tag: int, *parts: Any) -> Any:
+    if tag in (BYTES, BYTEARRAY):
+        return (bytes if tag == BYTES else bytearray)(_data(buffers, *parts))
+    if tag == SCALAR:
+        dtype, _, _, data = parts
+        return rebuild(dtype, (), None, _data(buffers, data))[()]
+    if tag == DTYPE:
+        framework, name = parts
+        tensors = frameworks and _installed(framework)
+        return tensors.dtype_of(_checked(str, name)) if tensors else numpy_dtype(name)
+    raise ValueError(f"there is no tag {tag}; the sender's opscope may be newer")
+
+
+def _data(buffers: dict[int, Any], data: Any) -> Any:
+    """Each buffer is given out once, so that a small message cannot claim much memory."""
+    if type(data) is bytes:
+        return data
+    if type(data) is not int or data not in buffers:
+        raise ValueError("a tensor names a buffer that did not come with it")
+    return buffers.pop(data)

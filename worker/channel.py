@@ -36,7 +36,7 @@ class Channel:
     _credit = protocol.WINDOW_BYTES
     _flush_since = -math.inf  # The time for flushes has been saved up since then.
     _abandoned = _ended = _streaming = False
-    _arguments: weakref.ref[Any] | None = None
+    _arguments: Callable[[], object] | None = None  # If they came as a block: what still refers to that.
     _ring: Ring | None = None
     _told, _told_at = 0, -math.inf  # The ring's position that the client last heard of.
 
@@ -53,9 +53,11 @@ class Channel:
         self._lock = threading.RLock()
         self._pid = os.getpid()
 
-    def arguments(self, form: Any, key: int = payload.ARGUMENTS) -> tuple[bytes, Parts]:
+    def arguments(self, packed: bytes, key: int = payload.ARGUMENTS) -> tuple[bytes, Parts]:
         """A payload's header, and its buffers, which are writable."""
-        if type(form) is list:
+        if packed.startswith(payload.BARE):
+            return packed[1:], ()
+        if type(form := msgpack.unpackb(packed)) is list:
             return form[0], [*map(bytearray, form[1:])]
         header, *buffers = self._take(key, form)
         return bytes(header), buffers
@@ -69,7 +71,7 @@ class Channel:
     def emit(self, event: Encoded) -> None:
         with self._lock:
             if self._open():
-                parts = [event.header, *event.buffers]
+                parts = [event[0], *event[1]]
                 self._await_credit()
                 self._tell(payload.EVENT, self._hand_over(parts, "an event"))
                 # Only now: this comes back once the event has been read, which its chunks must not wait for.
@@ -107,17 +109,24 @@ class Channel:
 
     def hand_over_result(self, result: Encoded) -> Any:
         """The form in which the client gets `result`."""
-        parts = [result.header, *result.buffers]
+        header, buffers = result
+        if (
+            not buffers
+            and not self._arguments
+            and len(header) < payload.inline_limit(self._connection.limits)
+        ):
+            return payload.BARE + header
         with self._lock:
-            return self._hand_over(parts, "the result", last=True)
+            return self._hand_over([header, *buffers], "the result", last=True)
 
     def end(self, outcome: int, form: Any, retire: bool) -> None:
         """Sends the request's last message. After it, the connection is the request loop's again."""
         with self._lock:
             self._ended = True
-            kept = self._arguments is not None and self._arguments() is not None
-            answer = self._connection.pack((outcome, form, kept))
-            self._connection.send((protocol.RESULT, self._ticket, retire or self._abandoned, answer))
+            if type(form) is not bytes:
+                kept = self._arguments is not None and self._arguments() is not None
+                form = self._connection.pack((outcome, form, kept))
+            self._connection.send((protocol.RESULT, self._ticket, retire or self._abandoned, form))
 
     def _open(self) -> bool:
         """A thread may outlive its job, and a forked child has the socket without being able to use it."""
@@ -129,6 +138,8 @@ class Channel:
             raise ValueError(
                 f"the request's size is past {self._connection.limits.describe('request_bytes')}"
             )
+        if key == payload.ARGUMENTS:
+            self._arguments = lambda: None
         if (memory := self._map(handle, size, form["private"])) is None:
             return payload.split(self._pull(key, size))
         view, anchor = watched_view(memory, size)

@@ -11,8 +11,6 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-import msgpack
-
 from opscope.broker import payload, protocol
 from opscope.broker.connection import RETRY_SECONDS, Connection, Lost
 from opscope.broker.logs import log_to
@@ -54,7 +52,6 @@ class _Worker:
         self._pid = os.getpid()
         self._used = False
         self._mappings = Mappings()
-        self._stored: dict[int, dict[int, Any]] = {}  # For each client that has been served, by key.
         self._put_aside: deque[list[Any]] = deque()
 
     def serve(self) -> None:
@@ -73,17 +70,18 @@ class _Worker:
             with contextlib.closing(connection), contextlib.suppress(Lost):
                 self._serve_on(connection)
             # The next connection may number the clients anew.
-            for client in list(self._stored):
+            for client in list(self._runner.stored):
                 self._forget(client, None)
             self._put_aside.clear()
 
     def _serve_on(self, connection: Connection) -> None:
         while not self._stop.is_set():
             message = self._put_aside.popleft() if self._put_aside else connection.receive(_IDLE_SECONDS)
-            if message is None or message[0] == protocol.PING:
+            if message and message[0] == protocol.RUN:
+                _, ticket, client, id, request = message
+                self._run(connection, ticket, client, id, request)
+            elif message is None or message[0] == protocol.PING:
                 self._mappings.trim()
-            elif message[0] == protocol.RUN:
-                self._run(connection, *message[1:])
             elif message[0] == protocol.OFFER:
                 connection.send((protocol.ACCEPT, message[1]))
             elif message[0] == protocol.FORGET:
@@ -112,18 +110,8 @@ class _Worker:
 
     def _call(self, channel: Channel, client: int, request: bytes) -> Any:
         """In a frame of its own, so that the arguments are unreachable once it has returned."""
-        self._stored.setdefault(client, {})
-
-        def stored(key: int) -> Any:
-            values = self._stored[client]
-            if key not in values:
-                values[key] = self._runner.load_value(*channel.fetch(key))
-            return values[key]
-
-        header, buffers = channel.arguments(msgpack.unpackb(request))
-        result = self._runner.run(
-            client, header, buffers, channel.emit, channel.stream, channel.printed, stored
-        )
+        header, buffers = channel.arguments(request)
+        result = self._runner.run(client, header, buffers, channel)
         self._end_if_forked(0)
         return channel.hand_over_result(result)
 
@@ -134,8 +122,7 @@ class _Worker:
 
     def _forget(self, client: int, key: int | None) -> None:
         if key is None:
-            self._stored.pop(client, None)
             self._mappings.trim(client)
             self._runner.forget(client)
         else:
-            self._stored.get(client, {}).pop(key, None)
+            self._runner.stored.get(client, {}).pop(key, None)

@@ -71,6 +71,8 @@ def _wants_device(function: Callable[..., Any], given: int) -> bool:
     if type(function) is not FunctionType:
         return False
     code = function.__code__
+    if "device" not in code.co_varnames:
+        return False
     unfilled = code.co_varnames[
         min(max(given, code.co_posonlyargcount), code.co_argcount) : code.co_argcount + code.co_kwonlyargcount
     ]

@@ -16,12 +16,13 @@ from typing import Any
 from opscope.hooks.adapters.runtime import Runtime
 from opscope.hooks.codec import Encoded, decode, encode
 from opscope.worker import shipped
+from opscope.worker.channel import Channel
 from opscope.worker.devices import Device
 from opscope.worker.isolation import Isolation
 from opscope.worker.job import Call, Job
 from opscope.worker.libraries import is_opscope
 from opscope.worker.placement import place, placed_call
-from opscope.worker.printing import Printed, Printing
+from opscope.worker.printing import Printing
 from opscope.worker.shipped import Context
 from opscope.worker.stage import ProcessStage, ThreadStage
 
@@ -33,6 +34,8 @@ class Runner:
 
     def __init__(self, device: Device, scratch: Path, init: str | None = None, isolated: bool = True) -> None:
         self._device = device
+        self.stored: dict[int, dict[int, Any]] = {}
+        """For each client that has been served, the values that it has `put`, by key."""
         self._printing = Printing(scratch) if isolated else None
         self.log = self._printing.log if self._printing else sys.stderr
         """The stderr that the process started with."""
@@ -45,39 +48,24 @@ class Runner:
                 self._printing.end()
         self._stage = ProcessStage(scratch, self._isolation) if self._isolation else ThreadStage(scratch)
 
-    def run(
-        self,
-        client: int,
-        header: bytes,
-        buffers: Sequence[Any],
-        emit: Callable[[Encoded], None],
-        stream: Callable[[memoryview, int], None],
-        printed: Printed,
-        stored: Callable[[Any], Any],
-    ) -> Encoded:
+    def run(self, client: int, header: bytes, buffers: Sequence[Any], channel: Channel) -> Encoded:
         """The encoded result. It may share memory with the job's tensors, so send it before `tidy`."""
+        if client not in self.stored:
+            self.stored[client] = {}
         context, start = self._stage.set(client, header)
-        name, local_name, _, _ = self._device
         if self._printing:
-            self._printing.begin(printed)
+            self._printing.begin(channel.printed)
         try:
             if header.startswith(shipped.ENCODED, start):
-                *args, kwargs = decode(header[start + 1 :], buffers)
-                result = self._call(context, None, tuple(args), kwargs or {})()
+                args, kwargs = decode(header[start + 1 :], buffers), {}
+                if count := args.pop():
+                    kwargs = dict(zip(args[-count:], args[-2 * count : -count], strict=True))
+                    del args[-2 * count :]
+                call = self._call(context, None, tuple(args), kwargs)
+                result = call.function(*call.args, **call.kwargs)
             else:
-                shipped.find_stored.set(stored)
-                pickles = shipped.unpickler(header[start:], buffers, context.python)
-                kind, settings = pickles.load()
-                job = Job(
-                    name,
-                    local_name,
-                    settings,
-                    load=lambda: self._call(context, *pickles.load()),
-                    emit=lambda value: emit(encode(value, "event")),
-                    stream=stream,
-                )
-                result = _job_kind(kind)(job)
-            if local_name != "cpu":
+                result = self._run_job(client, context, header[start:], buffers, channel)
+            if (local_name := self._device.local_name) != "cpu":
                 for runtime in self._runtimes():  # So that a kernel's failure is this request's.
                     runtime.synchronize(local_name)
             return encode(result)
@@ -85,18 +73,13 @@ class Runner:
             if self._printing:
                 self._printing.end()
 
-    def load_value(self, header: bytes, buffers: Sequence[Any]) -> Any:
-        """What `Packer.pack_value` packed, on the device. Called during a request of the same client."""
-        context, start = self._stage.add(header)
-        value = shipped.unpickler(header[start:], buffers, context.python).load()
-        return value if self._device.local_name == "cpu" else place(value, self._device.local_name, {})
-
     def tidy(self) -> None:
         """Undoes what the last request did to the process."""
         self._stage.tidy()
 
     def forget(self, client: int) -> None:
-        """Frees the modules of a client that has left."""
+        """Frees the values and the modules of a client that has left."""
+        self.stored.pop(client, None)
         self._stage.forget(client)
 
     def poisoned(self) -> bool:
@@ -120,6 +103,32 @@ class Runner:
             self._init_globals = runpy.run_path(path, run_name="__opscope_init__")
         finally:
             sys.path.remove(os.path.dirname(path))
+
+    def _run_job(
+        self, client: int, context: Context, data: bytes, buffers: Sequence[Any], channel: Channel
+    ) -> Any:
+        shipped.find_stored.set(lambda key: self._find_stored(self.stored[client], key, channel))
+        pickles = shipped.unpickler(data, buffers, context.python)
+        kind, settings = pickles.load()
+        job = Job(
+            self._device.name,
+            self._device.local_name,
+            settings,
+            load=lambda: self._call(context, *pickles.load()),
+            emit=lambda value: channel.emit(encode(value, "event")),
+            stream=channel.stream,
+        )
+        return _job_kind(kind)(job)
+
+    def _find_stored(self, values: dict[int, Any], key: int, channel: Channel) -> Any:
+        """What `Packer.pack_value` packed, on the device."""
+        if key not in values:
+            header, buffers = channel.fetch(key)
+            context, start = self._stage.add(header)
+            value = shipped.unpickler(header[start:], buffers, context.python).load()
+            device = self._device.local_name
+            values[key] = value if device == "cpu" else place(value, device, {})
+        return values[key]
 
     def _runtimes(self) -> Iterable[Runtime]:
         return self._isolation.runtimes.values() if self._isolation else ()

@@ -2,7 +2,8 @@
 
 A request's header is the digest and the length of its context, the context, and then either
 - a pickle of `(kind, settings)` and a pickle of `(target, args, kwargs)`, or
-- for a plain call with plain arguments, `ENCODED` and the codec's header of `(*args, kwargs)`.
+- for a plain call with plain arguments, `ENCODED` and the codec's header of one list: the positional
+  arguments, the values of the keyword arguments, their names, and how many of those there are.
 
 Large tensors are buffers outside it. Only a worker ever reads one.
 """

@@ -85,20 +85,23 @@ class ProcessStage(Stage):
         self._resident = set(sys.modules)
         self._client = 0
         self._context: Context | None = None
+        self._prefix, self._end = b"", 0  # How a header with that context starts, and where it ends there.
         self._state: State = {}
         self._module_count = 0
 
     def set(self, client: int, header: bytes) -> tuple[Context, int]:
-        digest, context, end = self._read(header)
-        if context is not self._context or client != self._client:
+        context = self._context
+        if context is None or client != self._client or not header.startswith(self._prefix):
+            digest, context, self._end = self._read(header)
             self._clear()
+            self._prefix = header[: PREFIX.size]
             self._build(client, digest, context)
         try:
             os.chdir(context.folder)
         except OSError:
             choices = (f"{self.modules.mirror}{context.folder}", self._own_folder)
             os.chdir(next(filter(os.path.isdir, choices), self._scratch))
-        return context, end
+        return context, self._end
 
     def note_imports(self) -> None:
         self.modules.effects |= dict.fromkeys(self.modules.imported, self._isolation.changes())

@@ -44,6 +44,20 @@ def test_names_lambdas_closures_and_partials_run(client):
     assert client.run(functools.partial(pow, exp=2), 3) == 9
 
 
+def test_plain_arguments_keep_their_places_and_their_names(client):
+    def told(*args, **kwargs):
+        return repr((args, kwargs))
+
+    x = np.arange(4.0)
+    for args, kwargs in [
+        ((), {}),
+        ((0,), {}),
+        ((), {"a": 1}),
+        (("a", 2**70, x), {"b": "a", "\udc80": x[::-2]}),
+    ]:
+        assert client.run(told, *args, **kwargs) == told(*args, **kwargs)
+
+
 def test_a_function_sees_the_globals_of_the_moment(client):
     scope = {"__name__": "__main__"}
     exec("def scaled(x): return SCALE * x", scope)

@@ -272,7 +272,7 @@ def test_any_tree_decodes_or_is_refused(tree):
 @given(st.lists(st.tuples(st.integers(0, 150), st.integers(0, 255)), min_size=1, max_size=3))
 def test_a_damaged_header_decodes_or_is_refused(damage):
     value = {"a": np.ones(250), 2: (torch.ones(2, 2).T, np.float32(1), 2**70, slice(1), torch.int8)}
-    header = bytearray(encode(value).header)
+    header = bytearray(encode(value)[0])
     for position, byte in damage:
         header[position % len(header)] = byte
     decodes_or_is_refused(bytes(header))
