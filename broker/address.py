@@ -9,8 +9,6 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from zmq.utils import z85
-
 FILE_VERSION = 1
 LONGEST_IPC_PATH = 103  # macOS; Linux allows 107.
 IPC_FOLDER_PREFIX = "opscope-socket-"
@@ -80,6 +78,8 @@ def _load(path: Path) -> Address:
 
 
 def is_key(key: str) -> bool:
+    from zmq.utils import z85  # Not at the top: a private cluster is started before ZeroMQ is imported.
+
     return len(key) == 40 and set(key.encode()) <= set(z85.Z85CHARS)
 
 

@@ -159,6 +159,12 @@ class Connection:
                 return message
         raise self._lost(f"there was no answer in {patience:.0f} s")
 
+    def status(self) -> dict[str, Any]:
+        """For a client's connection that has nothing under way."""
+        self.send((protocol.STATUS, 0))
+        status: dict[str, Any] = self.expect(protocol.STATUS)[2]
+        return status
+
     def check(self, timeout: float = 0.0) -> None:
         """Raises if the connection has ended."""
         if self._monitor.poll(int(timeout * 1000)):
@@ -200,6 +206,4 @@ def connect_client(address: str, patience: float = _ANSWER_SECONDS) -> Connectio
 def ask_status(address: str | os.PathLike[str]) -> dict[str, Any]:
     """The workers, the queue and the counters of the broker at `address`."""
     with contextlib.closing(connect_client(os.fspath(address))) as connection:
-        connection.send((protocol.STATUS, 0))
-        status: dict[str, Any] = connection.expect(protocol.STATUS)[2]
-        return status
+        return connection.status()

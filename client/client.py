@@ -6,19 +6,21 @@ import copy
 import math
 import os
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Executor
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opscope.broker.address import default_file
 from opscope.client.cluster import LocalCluster
 from opscope.client.errors import BrokerLost
-from opscope.client.exchange import Options
 from opscope.client.future import RequestFuture
 from opscope.client.jobs import Jobs
-from opscope.client.request import Request, Target
-from opscope.client.session import Session
-from opscope.client.snapshot import Reference
+from opscope.client.request import Options, Request, Target
+
+if TYPE_CHECKING:
+    from opscope.client.session import Session
+    from opscope.client.snapshot import Reference
 
 _UNCHANGED: Any = object()
 _LONGEST_SELECTOR = 256
@@ -130,20 +132,26 @@ class Client(Jobs, Executor):
 
 def _open(address: str | os.PathLike[str] | None) -> Session:
     if address is not None:
-        return Session(os.fspath(address), lambda: None)
+        return _session(os.fspath(address))
     if named := os.environ.get("OPSCOPE_ADDRESS"):
-        return Session(named, lambda: None)
+        return _session(named)
     if default_file().exists():
         try:
-            return Session(str(default_file()), lambda: None)
+            return _session(str(default_file()))
         except BrokerLost:  # The file of a cluster that was killed.
             pass
     cluster = LocalCluster()
     try:
-        return Session(cluster.address, cluster.close)
+        return _session(cluster.address, cluster.close)
     except BaseException:
         cluster.close()
         raise
+
+
+def _session(address: str, on_close: Callable[[], None] = lambda: None) -> Session:
+    from opscope.client.session import Session  # It imports NumPy, which a cluster's start need not wait for.
+
+    return Session(address, on_close)
 
 
 def _changed(options: Options, given: dict[str, Any]) -> Options:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 
@@ -29,7 +29,7 @@ from opscope.client.errors import (
 )
 from opscope.client.future import RequestFuture, RequestInfo
 from opscope.client.packing import Packed
-from opscope.client.request import Request
+from opscope.client.request import Options, Request
 from opscope.client.serial import Serial
 from opscope.client.snapshot import Snapshot, needs_of
 from opscope.hooks.codec import decode
@@ -44,13 +44,6 @@ _ERRORS = {
     "refused": Refused,
 }
 _FREE_RETRIES = 3  # For uploads that were cut off. There is an end to them: the upload may be what kills.
-
-
-class Options(NamedTuple):
-    selector: str = ""
-    timeout: float = float("inf")
-    retries: int = 0
-    fresh: bool = False
 
 
 class Exchange:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +17,13 @@ class Script:
 
 Target = Callable[..., Any] | str | Script
 """A callable, a dotted name, `package.module:function`, `file.py:function` or a script."""
+
+
+class Options(NamedTuple):
+    selector: str = ""
+    timeout: float = float("inf")
+    retries: int = 0
+    fresh: bool = False
 
 
 @dataclass(slots=True)  # Frozen, it would take several times as long to make.

@@ -29,11 +29,11 @@ from opscope.broker import protocol
 from opscope.broker.connection import RETRY_SECONDS, Connection, Lost, Rejected, connect_client
 from opscope.broker.segments import Pool
 from opscope.client.errors import BrokerLost, OpscopeError, Refused
-from opscope.client.exchange import Exchange, Options, error_of
+from opscope.client.exchange import Exchange, error_of
 from opscope.client.future import RequestFuture
 from opscope.client.mailbox import Mailbox
 from opscope.client.packing import Packer
-from opscope.client.request import Request
+from opscope.client.request import Options, Request
 from opscope.client.serial import Serial
 from opscope.client.snapshot import Reference, Snapshot
 

@@ -18,7 +18,7 @@ import sys
 from collections.abc import Callable
 
 from opscope.worker.logbook import Logbook
-from opscope.worker.spawning import Orders
+from opscope.worker.spawning import Orders, lasting_imports
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -42,7 +42,8 @@ def main() -> None:
         os.setpgid(0, 0)  # A job that signals its own group must not hit the keeper.
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        from opscope.worker.loop import serve
+        with lasting_imports():
+            from opscope.worker.loop import serve
 
         os._exit(serve(orders))
 

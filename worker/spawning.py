@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 
@@ -15,6 +18,15 @@ class Orders(NamedTuple):
     init: str | None
     scratch: str
     logbook: int
+
+
+@contextlib.contextmanager
+def lasting_imports() -> Iterator[None]:
+    """For a new process's imports. They make little garbage, and looking for it is a tenth of their time."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def python_command(module: str, function: str = "main") -> list[str]:

@@ -17,8 +17,8 @@ from typing import Any
 from opscope.broker.address import Address, default_file, home
 from opscope.broker.connection import ask_status
 from opscope.broker.server import Broker
-from opscope.client.cluster import serve_supervisor, stop_process
 from opscope.client.errors import BrokerLost, Refused
+from opscope.client.owned import serve_supervisor, stop_process
 from opscope.client.service import access, lock
 from opscope.client.service.access import Listen
 from opscope.client.service.slurm import SlurmJobs, job_of
