@@ -78,7 +78,7 @@ def _load(path: Path) -> Address:
 
 
 def is_key(key: str) -> bool:
-    from zmq.utils import z85  # Not at the top: a private cluster is started before ZeroMQ is imported.
+    from zmq.utils import z85  # Not at the top: only peers on other hosts need ZeroMQ's library.
 
     return len(key) == 40 and set(key.encode()) <= set(z85.Z85CHARS)
 

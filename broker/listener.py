@@ -10,10 +10,10 @@ from pathlib import Path
 import zmq
 
 from opscope.broker.address import IPC_FOLDER_PREFIX, LONGEST_IPC_PATH, is_listening
-from opscope.broker.connection import shared_context, watch_heartbeats
 from opscope.broker.keys import Keyring, guard
 from opscope.broker.limits import Limits
 from opscope.broker.protocol import CHUNK_BYTES
+from opscope.broker.zmq_link import shared_context, watch_heartbeats
 
 _CLOSE_MILLISECONDS = 200
 
@@ -31,7 +31,8 @@ class Listener:
         # A frame past this is cut off without a word, so it leaves room to refuse a smaller one by name.
         self.socket.maxmsgsize = 4 * max(limits.header_bytes, CHUNK_BYTES)
         try:
-            # Each bind takes the options that are set at that moment, so TCP and its keys come last.
+            # Each bind takes the options that are set at that moment, so TCP comes last. Its keys and
+            # its heartbeats must not reach ipc, whose peers have no thread to answer those.
             bound = {e: self._bind(e) for e in endpoints if not e.startswith("tcp://")}
             if remote := [e for e in endpoints if e.startswith("tcp://")]:
                 self._require_keys(keyring)

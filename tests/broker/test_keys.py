@@ -6,9 +6,10 @@ from zmq.utils.monitor import recv_monitor_message
 
 from opscope.broker import protocol
 from opscope.broker.address import Address, ipc_endpoint
-from opscope.broker.connection import Lost, Rejected, shared_context
+from opscope.broker.connection import Lost, Rejected
 from opscope.broker.keys import Keyring
 from opscope.broker.server import Broker
+from opscope.broker.zmq_link import shared_context
 from opscope.client import Client, OpscopeError
 
 

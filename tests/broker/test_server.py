@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opscope.broker import payload, protocol
-from opscope.broker.connection import Lost, Rejected, shared_context
+from opscope.broker.connection import Lost, Rejected
 from opscope.broker.limits import Limits
+from opscope.broker.zmq_link import shared_context
 
 DEATH = {"cause": "died", "traceback": "", "signal": "", "exit_code": 1, "failed_starts": 0}
 
@@ -48,7 +49,7 @@ def test_a_malformed_message_hurts_only_its_sender(stage, frames):
     broker = stage()
     (_, worker), sender, other = broker.host("cpu:0"), broker.client(), broker.client()
     broker.submit(other, 1)
-    sender.socket.send_multipart(frames)
+    sender.link.socket.send_multipart(frames)
     with pytest.raises(Rejected):
         sender.expect(protocol.DONE)
     broker.echo(worker)
@@ -87,7 +88,7 @@ def test_no_sequence_of_messages_stops_the_broker(stage, until):
         with shared_context().socket(zmq.DEALER) as stranger:
             stranger.connect(broker.address)
             for role, frame in messages:
-                (stranger if role == "stranger" else peers[role].socket).send(frame)
+                (stranger if role == "stranger" else peers[role].link.socket).send(frame)
         for peer in peers.values():
             peer.close()
         until(lambda: broker.status(bystander)["clients"] == 1)

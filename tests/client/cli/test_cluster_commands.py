@@ -169,4 +169,4 @@ def test_a_mistake_gets_one_line(cli, words, message):
 
 def test_status_imports_no_numpy(cli, shared_cluster):
     done = cli("status", "--address", shared_cluster.address, PYTHONPROFILEIMPORTTIME="1")
-    assert "cpu:1" in done.stdout and "zmq" in done.stderr and "numpy" not in done.stderr
+    assert "cpu:1" in done.stdout and "msgpack" in done.stderr and "numpy" not in done.stderr
