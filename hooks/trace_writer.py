@@ -19,6 +19,8 @@ from opscope.hooks.sink import LiveCall, Sink
 _INTERVAL = 0.05  # Seconds that a record may wait for company.
 _MOST_WAITING = 256
 _MOST_BUFFERED = 1 << 20
+# Linux gives a larger write larger pages, which a virtual machine often has to get back from its host first.
+_WRITE_BYTES = 256 << 10
 _PER_INDEX = 4096
 _REMEMBERED = 1 << 18  # A tensor that comes back after this many others is stored again.
 
@@ -188,7 +190,7 @@ def write_to(file: BinaryIO) -> Write:
     def write(data: memoryview, count: int) -> None:
         try:
             while data:
-                data = data[file.write(data) :]
+                data = data[file.write(data[:_WRITE_BYTES]) :]
         except OSError as error:
             raise OSError(error.errno, error.strerror, file.name) from None
 

@@ -23,7 +23,7 @@ from opscope.hooks.codec import Encoded
 _PRINTED_CHARACTERS = 1 << 14
 _WAIT_SECONDS = 0.5
 _FLUSH_SECONDS, _FLUSH_SHARE = 0.2, 0.05
-_UNTOLD_BYTES, _UNTOLD_SECONDS = protocol.WINDOW_BYTES // 4, 0.04
+_UNTOLD_BYTES, _UNTOLD_SECONDS = protocol.WINDOW_BYTES // 2, 0.04
 
 
 class Abandoned(BaseException):
