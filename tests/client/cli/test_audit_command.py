@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -107,9 +108,16 @@ def test_progress_shows_on_a_terminal_while_piped_output_stays_plain(shared_clus
     screen, terminal = pty.openpty()
     command = [Path(sys.executable).with_name("opscope"), "audit", "model.py:step", *REFERENCE]
     environment = {**os.environ, "TERM": "xterm", "OPSCOPE_ADDRESS": shared_cluster.address}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=terminal)
-    os.close(terminal)
-    with open(screen, "rb", buffering=0) as shown:
-        assert b"auditing" in shown.read(4096)
-    assert done.stdout.startswith(b"[red]from the model\n1. wrong")
-    assert b"\x1b" not in done.stdout
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=terminal
+    ) as run:
+        os.close(terminal)
+        shown = b""
+        # A terminal that is not read blocks its writer within seconds. Its end is an error.
+        with open(screen, "rb", buffering=0) as file, contextlib.suppress(OSError):
+            while more := file.read(4096):
+                shown += more
+        piped = run.stdout.read()
+    assert b"auditing" in shown
+    assert piped.startswith(b"[red]from the model\n1. wrong")
+    assert b"\x1b" not in piped
