@@ -67,9 +67,8 @@ class Exchange:
         selector, timeout, self._retries, fresh = options
         self._on_event, self._on_stream = request.on_event, request.on_stream
         self._on_retry = request.on_retry
-        self._arguments = copy = Snapshot(
-            packed, session.limits, session.pool, session.local, self._retries > 0
-        )
+        copy = Snapshot(packed, session.limits, session.pool, session.local, self._retries > 0)
+        self._arguments = copy
         self.submission = protocol.SUBMIT, id, packed.label, selector, timeout, fresh, copy.size, copy.form
 
     def hear(self, note: list[Any], data: memoryview | None) -> None:
@@ -111,11 +110,12 @@ class Exchange:
 
     def outcome(self, answer: bytes) -> Any:
         """What the job returned. Raises what it raised."""
-        if answer.startswith(payload.BARE):
-            return decode(answer[1:])
-        outcome, form, kept = msgpack.unpackb(answer)
+        bare = answer.startswith(payload.BARE)
+        outcome, form, kept = (payload.RETURNED, None, False) if bare else msgpack.unpackb(answer)
         if (segment := self._arguments.segment) and not kept:
             self._session.pool.give_back(segment)
+        if bare:
+            return decode(answer[1:])
         if outcome == payload.RAISED:
             raise RemoteError(*form)
         header, *buffers = self._parts(form)

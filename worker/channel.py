@@ -36,7 +36,7 @@ class Channel:
     _credit = protocol.WINDOW_BYTES
     _flush_since = -math.inf  # The time for flushes has been saved up since then.
     _abandoned = _ended = _streaming = False
-    _arguments: Callable[[], object] | None = None  # If they came as a block: what still refers to that.
+    _arguments: weakref.ref[Any] | None = None
     _ring: Ring | None = None
     _told, _told_at = 0, -math.inf  # The ring's position that the client last heard of.
 
@@ -71,7 +71,8 @@ class Channel:
     def emit(self, event: Encoded) -> None:
         with self._lock:
             if self._open():
-                parts = [event[0], *event[1]]
+                header, buffers = event
+                parts = [header, *buffers]
                 self._await_credit()
                 self._tell(payload.EVENT, self._hand_over(parts, "an event"))
                 # Only now: this comes back once the event has been read, which its chunks must not wait for.
@@ -110,11 +111,7 @@ class Channel:
     def hand_over_result(self, result: Encoded) -> Any:
         """The form in which the client gets `result`."""
         header, buffers = result
-        if (
-            not buffers
-            and not self._arguments
-            and len(header) < payload.inline_limit(self._connection.limits)
-        ):
+        if not (buffers or self._arguments) and len(header) < payload.inline_limit(self._connection.limits):
             return payload.BARE + header
         with self._lock:
             return self._hand_over([header, *buffers], "the result", last=True)
@@ -122,7 +119,7 @@ class Channel:
     def end(self, outcome: int, form: Any, retire: bool) -> None:
         """Sends the request's last message. After it, the connection is the request loop's again."""
         with self._lock:
-            self._ended = True
+            self._ended, self._ring = True, None
             if type(form) is not bytes:
                 kept = self._arguments is not None and self._arguments() is not None
                 form = self._connection.pack((outcome, form, kept))
@@ -138,8 +135,6 @@ class Channel:
             raise ValueError(
                 f"the request's size is past {self._connection.limits.describe('request_bytes')}"
             )
-        if key == payload.ARGUMENTS:
-            self._arguments = lambda: None
         if (memory := self._map(handle, size, form["private"])) is None:
             return payload.split(self._pull(key, size))
         view, anchor = watched_view(memory, size)

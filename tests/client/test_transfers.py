@@ -137,6 +137,17 @@ def test_streamed_bytes_arrive_in_order_and_before_the_result(client, trouble):
         assert (sorted(counts), counts[-1]) == (list(counts), len(sizes) - 1)
 
 
+def test_a_ring_is_reused_and_freed_when_the_client_leaves(shared_cluster, trouble, until):
+    with Client(shared_cluster.address) as client:
+        pinned = client.options(device="cpu:0")
+        pid = pinned.run(os.getpid)
+        until(lambda: not segments_of(pid))
+        for _ in range(3):
+            pinned._send(gathering(trouble, [], [MIB])).result()
+        assert len(segments_of(pid)) == 1
+    until(lambda: not segments_of(pid), 4)
+
+
 def test_a_slow_reader_of_a_stream_holds_its_job_one_window_ahead(client, trouble, tmp_path, until):
     sizes, received, go_on = [MIB - 8192] * 30, [], threading.Event()
     future = client._send(gathering(trouble, received, sizes, None, str(tmp_path), wait=go_on.wait))
