@@ -111,7 +111,7 @@ class Exchange:
     def outcome(self, answer: bytes) -> Any:
         """What the job returned. Raises what it raised."""
         bare = answer.startswith(payload.BARE)
-        outcome, form, kept = (payload.RETURNED, None, False) if bare else msgpack.unpackb(answer)
+        outcome, form, kept = (payload.RETURNED, (), False) if bare else msgpack.unpackb(answer)
         if (segment := self._arguments.segment) and not kept:
             self._session.pool.give_back(segment)
         if bare:
