@@ -14,10 +14,12 @@ from opscope.broker.limits import Limits
 from opscope.broker.protocol import CHUNK_BYTES
 
 # The notes, and the outcomes in a result. They are part of the protocol: add to the end, never reorder.
-EVENT, PRINTED, ASK_ROOM, ROOM, FETCH, FOUND, PULL, CHUNK, CREDIT = range(9)
+EVENT, PRINTED, ASK_ROOM, ROOM, FETCH, FOUND, PULL, CHUNK, CREDIT, ASK_RING, WRITTEN, STREAM = range(12)
 RETURNED, RAISED = range(2)
 
 Parts = Sequence[Any]
+BARE = b"\xc1"
+"""Starts a request or a result that is a small header and nothing else. No msgpack starts with it."""
 ARGUMENTS = -1
 """In a FETCH or a PULL, stands for the request's own payload. Other keys are those of `put`."""
 NOTE_BYTES = 1024

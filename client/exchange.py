@@ -1,7 +1,7 @@
 """A client's side of one request: it answers the worker's notes, and turns the last message into an outcome.
 
-Events and printed text are delivered on a thread of the request's own, and credit goes back only after that.
-So a slow reader slows its own job, and no other.
+Events, streamed bytes and printed text are delivered on a thread of the request's own, and credit goes back
+only after that. So a slow reader slows its own job, and no other.
 """
 
 from __future__ import annotations
@@ -11,11 +11,12 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 
 from opscope.broker import payload, protocol
+from opscope.broker.ring import RING_BYTES, Ring
 from opscope.broker.segments import Segment
 from opscope.client.errors import (
     DeadlineExceeded,
@@ -28,7 +29,7 @@ from opscope.client.errors import (
 )
 from opscope.client.future import RequestFuture, RequestInfo
 from opscope.client.packing import Packed
-from opscope.client.request import Request
+from opscope.client.request import Options, Request
 from opscope.client.serial import Serial
 from opscope.client.snapshot import Snapshot, needs_of
 from opscope.hooks.codec import decode
@@ -45,13 +46,6 @@ _ERRORS = {
 _FREE_RETRIES = 3  # For uploads that were cut off. There is an end to them: the upload may be what kills.
 
 
-class Options(NamedTuple):
-    selector: str = ""
-    timeout: float = float("inf")
-    retries: int = 0
-    fresh: bool = False
-
-
 class Exchange:
     future: RequestFuture
     """Not made for a blocking call that is answered at once."""
@@ -60,6 +54,7 @@ class Exchange:
 
     _room: Segment | None = None
     _room_size = _filled = 0
+    _ring: tuple[Ring, Segment] | None = None
     _uploading = False
     _free_retries = _FREE_RETRIES
     _chunk_credit = _delivery_credit = 0
@@ -69,19 +64,12 @@ class Exchange:
         self.needs = needs_of(packed.stored, session) if packed.stored else {}
         self._references = packed.stored  # So that none is freed for being unreachable.
         self._session = session
-        self._label = packed.label
-        self._options = options
-        self._retries = options.retries
-        self._on_event, self._on_retry = request.on_event, request.on_retry
-        self._arguments = Snapshot(packed, session.limits, session.pool, session.local, options.retries > 0)
-
-    def submission(self, pack: Callable[[Any], bytes]) -> tuple[Any, ...]:
-        selector, timeout, _, fresh = self._options
-        label = self._label[:200]
-        return (
-            protocol.SUBMIT, self.id, label if label.isascii() else protocol.text(label), selector, timeout,
-            fresh, self._arguments.size, pack(self._arguments.form),
-        )  # fmt: skip
+        selector, timeout, self._retries, fresh = options
+        self._on_event, self._on_stream = request.on_event, request.on_stream
+        self._on_retry = request.on_retry
+        copy = Snapshot(packed, session.limits, session.pool, session.local, self._retries > 0)
+        self._arguments = copy
+        self.submission = protocol.SUBMIT, id, packed.label, selector, timeout, fresh, copy.size, copy.form
 
     def hear(self, note: list[Any], data: memoryview | None) -> None:
         """Handles a note from the worker."""
@@ -92,6 +80,15 @@ class Exchange:
             self._deliver(partial(self._take_event, self._parts(form)), size)
         elif kind == payload.PRINTED:
             self._deliver(partial(_print, *note[1:]), len(note[2]))
+        elif kind == payload.WRITTEN and self._ring:
+            self._deliver_stream(self._ring[0].advance(note[1]), note[2])
+        elif kind == payload.STREAM and data:
+            self._deliver_stream([data], note[1])
+        elif kind == payload.ASK_RING:
+            segment = self._session.pool.take(RING_BYTES, self._session.local)
+            self._ring = Ring(segment.memory), segment
+            self._ring[0].clear()
+            self._session.tell(self.id, (payload.ROOM, segment.handle))
         elif kind == payload.ASK_ROOM:
             if not 0 < note[1] <= self._session.limits.request_bytes:
                 raise ValueError("a worker asked for more room than a result may take")
@@ -113,9 +110,12 @@ class Exchange:
 
     def outcome(self, answer: bytes) -> Any:
         """What the job returned. Raises what it raised."""
-        outcome, form, kept = msgpack.unpackb(answer)
+        bare = answer.startswith(payload.BARE)
+        outcome, form, kept = (payload.RETURNED, (), False) if bare else msgpack.unpackb(answer)
         if (segment := self._arguments.segment) and not kept:
             self._session.pool.give_back(segment)
+        if bare:
+            return decode(answer[1:])
         if outcome == payload.RAISED:
             raise RemoteError(*form)
         header, *buffers = self._parts(form)
@@ -129,7 +129,8 @@ class Exchange:
             self._retries -= 1
         else:
             return False
-        self._room, self._uploading, self.sent, self.future._started = None, False, False, False
+        self._room = self._ring = None
+        self._uploading = self.sent = self.future._started = False
         if self._on_retry:
             self._deliver(self._on_retry, 0)
         return True
@@ -138,12 +139,16 @@ class Exchange:
         self.future.info, self.future._started = RequestInfo(*info), True
 
     def finish(self, answer: bytes) -> None:
+        ring = self._drain_ring()
         if self.delivery:
+            if ring:
+                self.delivery.add(partial(self._session.pool.give_back, ring))
             self.delivery.add(partial(self._settle, answer))
         else:
             self._settle(answer)
 
     def fail(self, error: BaseException) -> None:
+        self._drain_ring()  # Its worker may still be writing, so it is not used again.
         if self.delivery:
             self.delivery.add(partial(self._settle_with, error))
         else:
@@ -173,6 +178,26 @@ class Exchange:
     def _take_event(self, parts: payload.Parts) -> None:
         if self._on_event:
             self._on_event(decode(parts[0], parts[1:]))
+
+    def _drain_ring(self) -> Segment | None:
+        """Delivers what the worker has written without telling."""
+        if self._ring is None:
+            return None
+        (ring, segment), self._ring = self._ring, None
+        position, count = ring.head()
+        try:
+            self._deliver_stream(ring.advance(position), count)
+        except ValueError as error:
+            self.fail(error)
+        return segment
+
+    def _deliver_stream(self, pieces: list[memoryview], count: int) -> None:
+        self._deliver(partial(self._take_stream, pieces, count), sum(map(len, pieces)))
+
+    def _take_stream(self, pieces: list[memoryview], count: int) -> None:
+        if self._on_stream:
+            for piece in pieces:
+                self._on_stream(piece, count)
 
     def _deliver(self, call: Callable[[], object], size: int) -> None:
         if self.delivery is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,14 @@ Target = Callable[..., Any] | str | Script
 """A callable, a dotted name, `package.module:function`, `file.py:function` or a script."""
 
 
-@dataclass(frozen=True, slots=True)
+class Options(NamedTuple):
+    selector: str = ""
+    timeout: float = float("inf")
+    retries: int = 0
+    fresh: bool = False
+
+
+@dataclass(slots=True)  # Frozen, it would take several times as long to make.
 class Request:
     kind: str
     """The module of `opscope.worker.jobs` that runs it."""
@@ -33,5 +40,7 @@ class Request:
 
     If it raises, the request is cancelled and its future fails with that exception.
     """
+    on_stream: Callable[[memoryview, int], None] | None = None
+    """As `on_event`, for the bytes that the job streams, and its count. It may not keep the bytes."""
     on_retry: Callable[[], None] | None = None
     """Called before the events of a rerun, so that those of the lost run can be dropped."""

@@ -29,11 +29,11 @@ from opscope.broker import protocol
 from opscope.broker.connection import RETRY_SECONDS, Connection, Lost, Rejected, connect_client
 from opscope.broker.segments import Pool
 from opscope.client.errors import BrokerLost, OpscopeError, Refused
-from opscope.client.exchange import Exchange, Options, error_of
+from opscope.client.exchange import Exchange, error_of
 from opscope.client.future import RequestFuture
 from opscope.client.mailbox import Mailbox
 from opscope.client.packing import Packer
-from opscope.client.request import Request
+from opscope.client.request import Options, Request
 from opscope.client.serial import Serial
 from opscope.client.snapshot import Reference, Snapshot
 
@@ -159,14 +159,14 @@ class Session:
 
     def _run_directly(self, exchange: Exchange) -> bytes | None:
         """The answer, or None if the request has become the I/O thread's."""
-        if self._pending or exchange.needs or not self._turn.acquire(timeout=_DIRECT_SECONDS):
+        if self._pending or exchange.needs or not self._turn.acquire(True, _DIRECT_SECONDS):
             self._hand_over(exchange, partial(self._send, exchange))
             return None
         try:
             if (connection := self._connection) is None:
                 self._hand_over(exchange, partial(self._send, exchange))
                 return None
-            connection.send(exchange.submission(connection.pack))
+            connection.send(exchange.submission)
             exchange.sent = True
             message = connection.receive(_DIRECT_SECONDS)
             if message and message[0] == protocol.DONE and message[1] == exchange.id:
@@ -255,7 +255,7 @@ class Session:
 
     def _send(self, exchange: Exchange) -> None:
         if self._connection and not exchange.sent and not exchange.future.done():
-            self._connection.send(exchange.submission(self._connection.pack))
+            self._connection.send(exchange.submission)
             exchange.sent = True
 
     def _say(self, message: tuple[Any, ...], data: Any = None) -> None:

@@ -19,11 +19,16 @@ from opscope.hooks.sink import LiveCall, Sink
 _INTERVAL = 0.05  # Seconds that a record may wait for company.
 _MOST_WAITING = 256
 _MOST_BUFFERED = 1 << 20
+# Linux gives a larger write larger pages, which a virtual machine often has to get back from its host first.
+_WRITE_BYTES = 256 << 10
 _PER_INDEX = 4096
 _REMEMBERED = 1 << 18  # A tensor that comes back after this many others is stored again.
 
 Write = Callable[[memoryview, int], None]
-"""Takes the file's next bytes, which it may not keep, and the number of records written so far."""
+"""Takes the file's next bytes, which it may not keep, and the number of records written so far.
+
+It is called at least every `_INTERVAL`, if only with no bytes, so it may hold some back until the next call.
+"""
 
 
 class _Written(NamedTuple):
@@ -152,9 +157,8 @@ class TraceWriter(Sink):
             self._unindexed = []
 
     def _send_buffer(self) -> None:
-        if self._buffer:
-            buffer, self._buffer = self._buffer, bytearray()
-            self._send(memoryview(buffer))
+        buffer, self._buffer = self._buffer, bytearray()
+        self._send(memoryview(buffer))
 
     def _send(self, data: memoryview) -> None:
         if self._failure is not None:
@@ -186,7 +190,7 @@ def write_to(file: BinaryIO) -> Write:
     def write(data: memoryview, count: int) -> None:
         try:
             while data:
-                data = data[file.write(data) :]
+                data = data[file.write(data[:_WRITE_BYTES]) :]
         except OSError as error:
             raise OSError(error.errno, error.strerror, file.name) from None
 
