@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import gc
 import io
+import os
 import shutil
 import statistics
 import subprocess
@@ -177,6 +178,7 @@ def main():
     parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the worker, which puts back what a request sets.
     for model in arguments.models:
         overhead(model, arguments.peers)
     if DEVICE == "cpu":

@@ -7,13 +7,15 @@ on the stack only while records are wanted.
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch._C import _current_graph_task_id, _is_tracing
+from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils.checkpoint import CheckpointFunction
@@ -26,6 +28,7 @@ from opscope.hooks.adapters.torch.graph import is_inside_an_op
 from opscope.hooks.forward import describe_error, record_call
 from opscope.hooks.patch import Patch
 from opscope.hooks.recorder import Recorder, running_recorder
+from opscope.hooks.source_line import OWN_FOLDERS
 
 _FAST_PATH = (
     "capture turns off the fused inference path of nn.MultiheadAttention and nn.TransformerEncoder, "
@@ -33,6 +36,10 @@ _FAST_PATH = (
 )
 _SCRIPTED = "ops inside TorchScript are not seen"
 _REPLAYED = "ops inside the replay of a CUDA graph are not seen"
+_ESCAPED = (
+    "{0} is not seen as an op, nor is its backward: it was called by a name that was bound to {0}.apply "
+    "before the capture. Call {0}.apply itself, or give the name to wrap_primitive"
+)
 _SECOND_ORDER = "the ops that differentiate a gradient (create_graph=True) are not seen"
 _NO_FORWARD = "a backward pass is not seen, because its forward pass ran outside the capture"
 
@@ -101,7 +108,7 @@ class Mode(TorchFunctionMode):
 
 @contextmanager
 def intercept(recorder: Recorder) -> Iterator[None]:
-    with _MODULE_CALL, _FUNCTION_APPLY, _SCRIPT_CALL, _GRAPH_REPLAY:
+    with _MODULE_CALL, _FUNCTION_APPLY, _NEW_CONTEXT, _SCRIPT_CALL, _GRAPH_REPLAY:
         if recorder.filters.level == "op":
             # Below the user's own modes, which they will pop. PyTorch keeps the default device lowest.
             others = _without(recorder)
@@ -202,6 +209,17 @@ def _watching_functions(apply: Any) -> Any:
     return classmethod(call_function)
 
 
+def _noting_escapes(start: Callable[..., None]) -> Callable[..., None]:
+    def start_context(context: Any, /, *args: Any) -> None:
+        start(context, *args)
+        recorder, cls = running_recorder(), getattr(context, "_forward_cls", Function)
+        came_through_us = sys._getframe(1).f_code.co_filename.startswith(OWN_FOLDERS)
+        if recorder and not came_through_us and not cls.__module__.startswith("torch.") and _sees(recorder):
+            recorder.note(_ESCAPED.format(cls.__name__))
+
+    return start_context
+
+
 def _noting(note: str, call: Any) -> Callable[..., Any]:
     def call_unseen(program: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder = running_recorder()
@@ -214,7 +232,12 @@ def _noting(note: str, call: Any) -> Callable[..., Any]:
 
 _NOTEWORTHY = (*_HAS_FAST_PATH, torch.jit.ScriptModule)
 _MODULE_CALL = Patch(torch.nn.Module, "_call_impl", _watching_modules)
-# `Function.apply` calls this one, so it also serves an `apply` that was bound to a name before the capture.
-_FUNCTION_APPLY = Patch(torch.autograd.function._SingleLevelFunction, "apply", _watching_functions)
+_NEW_CONTEXT: AbstractContextManager[None] = nullcontext()
+if isinstance(vars(Function)["apply"], classmethod):
+    # `Function.apply` calls this one, so it also serves an `apply` that was bound to a name before the capture.
+    _FUNCTION_APPLY = Patch(_SingleLevelFunction, "apply", _watching_functions)
+else:  # From PyTorch 2.14 on it is compiled, and such a name leads straight there.
+    _FUNCTION_APPLY = Patch(Function, "apply", _watching_functions)
+    _NEW_CONTEXT = Patch(BackwardCFunction, "__init__", _noting_escapes)
 _SCRIPT_CALL = Patch(torch._C.ScriptFunction, "__call__", functools.partial(_noting, _SCRIPTED))
 _GRAPH_REPLAY = Patch(torch.cuda.CUDAGraph, "replay", functools.partial(_noting, _REPLAYED))

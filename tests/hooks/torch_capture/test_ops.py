@@ -181,6 +181,20 @@ def test_an_autograd_function_with_an_opaque_kernel_has_its_true_output():
     assert trace["sum.0.forward"].inputs[0].producer == record.name
 
 
+def test_an_apply_that_was_bound_before_the_capture_is_recorded_or_else_noted():
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, x: 2 * x)
+
+    twice, x = Twice.apply, torch.ones(2, requires_grad=True)
+    with capture() as direct:
+        Twice.apply(x).sum().backward()
+    with capture() as bound:
+        twice(x).sum().backward()
+    assert ("Twice.0.backward" in direct, direct.notes) == (True, [])
+    noted = any("Twice.apply" in note for note in bound.notes)
+    assert ("Twice.0.backward" in bound, noted) == (torch.__version__ < "2.14", torch.__version__ >= "2.14")
+
+
 def test_a_registered_op_is_recorded_as_custom_and_hides_its_kernel():
     with torch.library._scoped_library("opscope_test", "DEF") as library:
         library.define("triple(Tensor x) -> Tensor")
