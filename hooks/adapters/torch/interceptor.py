@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import _StopRecomputationError
 
 from opscope.hooks.adapters.interceptor import Interceptor
-from opscope.hooks.adapters.torch import accelerator, collectives, compiled, graph, mode
+from opscope.hooks.adapters.torch import accelerator, collectives, compiled, graph, mode, patches
 from opscope.hooks.adapters.torch.precision import settings_in_force
 from opscope.hooks.arguments import Constant
 from opscope.hooks.dtypes import numpy_dtype
@@ -129,8 +129,10 @@ class TorchInterceptor(Interceptor):
             finally:
                 mode.remove_mode(recorder)  # PyTorch puts it back if it was removed from inside a hook.
 
-    def intercept(self, recorder: Recorder) -> AbstractContextManager[object]:
-        return mode.intercept(recorder)
+    @contextmanager
+    def intercept(self, recorder: Recorder) -> Iterator[None]:
+        with patches.applied(), mode.intercept(recorder):
+            yield
 
     unseen = torch._C.DisableTorchFunction
 

@@ -225,9 +225,8 @@ def test_a_custom_backward_that_overwrites_its_gradient_has_it_recorded_first():
         def backward(ctx, gradient):
             return gradient.mul_(3)
 
-    scale = Scale.apply
     with capture(tensors=True) as trace:
-        (scale(leaf(1)) * 2).backward()
+        (Scale.apply(leaf(1)) * 2).backward()
     record = trace["Scale.0.backward"]
     assert (values(record.grad_outputs), values(record.grad_inputs)) == ([[2]], [[6]])
 
