@@ -27,6 +27,7 @@ _MOST_GROWTH = 512.0
 _SPREADS_POINTWISE = 3.0
 _SPREADS = 5.0
 _NARROW_SUMS = 4.0
+_WINOGRAD = 400.0  # cuDNN's 3 x 3 weight gradients were up to 240 eps of their neighbours off, on an H200.
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +101,7 @@ def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allow
         relative=_ROUNDING_STEPS * max(eps, limits.eps) + growth * accumulator,
         absolute=absolute,
         tail=(2 if traits.cancels else 0.5) * eps * typical,
-        neighbours=growth * accumulator if summed else 0.0,
+        neighbours=(growth + _WINOGRAD * _may_transform(call, traits)) * accumulator if summed else 0.0,
         spreads=(_SPREADS if summed else _SPREADS_POINTWISE) + 2 * growth * accumulator / eps,
         slack=_NARROW_SUMS
         if traits.sums_narrowly and call.backward and pair.position and eps > accumulator
@@ -160,6 +161,10 @@ def _row_sizes(rows: Array, chosen: Array | None = None) -> Array:
         rows = np.where(chosen, rows, 0)
     sizes: Array = np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])[:, None]
     return sizes if chosen is None else np.nan_to_num(sizes, posinf=0)
+
+
+def _may_transform(call: OpCall, traits: Traits) -> bool:
+    return traits.transforms and len(call.inputs) > 1 and call.inputs[1].shape[2:] in ((3, 3), (5, 5))
 
 
 def _sources(call: OpCall) -> list[Array]:

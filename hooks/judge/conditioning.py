@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -64,12 +65,22 @@ def jittered_replays(
         jittered = call.mapped(partial(_jittered, size=size, run=run, generator=generator))
         if traits.ties or traits.moves:  # Jitter would change what they pick.
             jittered, size = replace(jittered, inputs=[widened(array) for array in call.inputs]), 0
+        if traits.decays and eps >= FLOAT32_EPS:
+            jittered = replace(jittered, template=_with_float32_factors(call.template))
         if traits.resamples and len(call.inputs) > 1:
             jittered.inputs[1] = _jittered_grid(call, size, generator)
         try:
             yield replay(jittered, abs(size)), number + 1 in _ROUNDS
         except Exception:  # Jitter has left the op's domain, as by making a matrix singular.
             continue
+
+
+def _with_float32_factors(template: Any) -> Any:
+    def rounded(value: Any) -> Any:
+        return float(np.float32(value)) if type(value) is float and 0.5 < value < 1 else value
+
+    args, kwargs = template
+    return tuple(map(rounded, args)), {name: rounded(value) for name, value in kwargs.items()}
 
 
 def _jittered_grid(call: OpCall, size: float, generator: np.random.Generator) -> Array:

@@ -124,8 +124,11 @@ class _Hearing:
 
     def _pairs(self, expected: Results) -> list[Pair]:
         call, traits = self._call, self._traits
-        pairs = paired(call, self._got, expected)
-        pairs = [pair for pair in pairs if pair.role != "output" or pair.position not in traits.ignored]
+        got = self._got
+        if traits.ignored and not call.backward:  # Devices differ even in the shapes of these.
+            outputs = [None if n in traits.ignored else each for n, each in enumerate(got.outputs)]
+            got = replace(got, outputs=outputs)
+        pairs = paired(call, got, expected)
         if traits.signs and not call.backward:
             pairs = [replace(pair, got=np.abs(pair.got), expected=np.abs(pair.expected)) for pair in pairs]
         return [untied(call, pair, traits, self._eps) for pair in pairs] if traits.ties else pairs

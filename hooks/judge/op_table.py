@@ -43,6 +43,10 @@ class Traits:
     """It computes coordinates, whose rounding grows with the size of the image."""
     sums_channels: bool = False
     """Its statistics are sums over every axis but the second."""
+    transforms: bool = False
+    """A kernel may use Winograd's transforms, which spread each result's rounding over its neighbours."""
+    decays: bool = False
+    """It takes a factor just below 1 from 1, which magnifies the factor's rounding to float32."""
     sums_narrowly: bool = False
     """PyTorch's CPU kernel sums its parameters' gradients in 16 bits. That passes while sums are short."""
 
@@ -143,6 +147,8 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
     (f"{_ACTIVATIONS} {_LOSSES}", {"cancels": True, "saturates": True}),
     ("interpolate upsample* grid_sample*", {"resamples": True}),
     ("layer_norm native_layer_norm embedding", {"sums_narrowly": True}),
+    ("conv2d conv_transpose2d convolution", {"transforms": True}),
+    ("*batch_norm* instance_norm fused_*", {"decays": True}),
     ("*batch_norm*", {"sums_channels": True}),
     ("native_batch_norm* cudnn_batch_norm", {"ignored": (1, 2, 3)}),
     (f"{_EXTREMES} topk kthvalue *max_pool*", {"ties": True, "selects": True}),

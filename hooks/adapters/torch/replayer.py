@@ -23,6 +23,7 @@ NO_DROPOUT = 1e-30
 
 _NARROWING = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float)
 _TRANSFERS = frozenset(f"torch.Tensor.{name}" for name in ("cuda", "npu", "mlu", "xpu", "pin_memory"))
+_ALWAYS_FLOAT32 = ("grad_scale", "found_inf")  # What a gradient scaler gives a fused optimizer.
 _NAMESPACES = ("torch.ops.aten.", "torch.ops.prims.")
 
 
@@ -133,6 +134,9 @@ def _forward(
     if function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | int):
         args = args[0], device, *args[2:]
     kwargs.pop("pin_memory", None)
+    for name in _ALWAYS_FLOAT32:
+        if isinstance(kwargs.get(name), torch.Tensor):
+            kwargs[name] = kwargs[name].float()
     returned = [leaf for leaf in leaves(function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
     changed = {position: tensors[position] for position in call.changes}
     return returned or list(changed.values()), changed

@@ -39,6 +39,34 @@ def test_correct_kernels_pass_and_are_all_checked(audit, dtype):
     assert {unchecked.op for unchecked in report.unchecked} - {"empty"} == {"randn", "randn_like"}
 
 
+def test_a_kernels_workspace_may_have_any_shape(audit, replace_kernel):
+    def step():
+        torch.native_batch_norm(
+            torch.randn(4, 3), None, None, torch.zeros(3), torch.ones(3), False, 0.1, 1e-5
+        )
+
+    replace_kernel(
+        "native_batch_norm", lambda real, x, *args: (real(x, *args)[0], x.new_ones(3), x.new_ones(3))
+    )
+    report = audit(step)
+    assert (report.findings, [unchecked.op for unchecked in report.unchecked]) == ([], ["randn"])
+
+
+def test_a_fused_optimizer_under_a_gradient_scaler_is_checked(audit, device):
+    def step():
+        weight = torch.randn(40, 40, requires_grad=True)
+        optimizer, scaler = torch.optim.AdamW([weight], fused=True), torch.amp.GradScaler(device)
+        for factor in (1, 1e38, 1):
+            optimizer.zero_grad()
+            scaler.scale(weight.sin().sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    report = audit(step)
+    assert [finding for finding in report.findings if finding.kind == "wrong"] == []
+    assert "_fused_adamw_" not in {unchecked.op for unchecked in report.unchecked}
+
+
 def test_a_decomposition_may_have_other_signs_but_not_other_values(audit, replace_kernel):
     def step():
         torch.linalg.svd(torch.randn(6, 6))
@@ -65,15 +93,16 @@ def test_another_choice_among_ties_is_right_forward_and_backward(audit, replace_
     assert "max" not in {unchecked.op for unchecked in report.unchecked}
 
 
-def test_dropout_reruns_change_neither_the_results_nor_the_random_state(audit, tmp_path):
+def test_dropout_reruns_change_neither_the_results_nor_the_random_state(audit, device, tmp_path):
     def step(path):
         torch.manual_seed(1)
         x = torch.randn(1, 2, 5, 4, requires_grad=True)
         lstm = torch.nn.LSTM(4, 4, num_layers=2, dropout=0.5)
         lstm(F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)[0])[0].sum().backward()
-        torch.save((x.grad, torch.rand(4)), path)
+        torch.save((x.grad.cpu(), torch.rand(4).cpu()), path)
 
-    step(tmp_path / "plain")
+    with torch.device(device):
+        step(tmp_path / "plain")
     report = audit(step, tmp_path / "audited")
     torch.testing.assert_close(
         torch.load(tmp_path / "audited"), torch.load(tmp_path / "plain"), rtol=0, atol=0

@@ -30,7 +30,7 @@ def scaled(factor, position=0):
 
 
 def with_one_element(value):
-    return changing(lambda result: result.flatten().index_fill(0, torch.tensor(17), value).view_as(result))
+    return changing(lambda x: x.flatten().index_fill(0, torch.tensor(17, device=x.device), value).view_as(x))
 
 
 def with_a_stale_tail(result):
@@ -53,7 +53,9 @@ def summing_in_parts(parts):
 
 def one_step_off(result):
     return torch.where(
-        torch.arange(result.numel()).view_as(result) % 3 == 0, result.nextafter(result * 2), result
+        torch.arange(result.numel(), device=result.device).view_as(result) % 3 == 0,
+        result.nextafter(result * 2),
+        result,
     )
 
 
@@ -146,8 +148,10 @@ DIFFERENT = {
 
 @pytest.mark.parametrize(("step", "dtype", "aten", "kernel", "op", "phase"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_is_one_finding_at_its_op(
-    audit, programs, replace_kernel, step, dtype, aten, kernel, op, phase
+    audit, programs, replace_kernel, device, step, dtype, aten, kernel, op, phase
 ):
+    if device == "cuda" and op == ATTENTION:
+        pytest.skip("CUDA's attention is fused, and calls no softmax kernel")
     replace_kernel(aten, kernel)
     report = audit(f"{programs}/training_steps.py:{step}", dtype)
     assert [(finding.op, finding.phase) for finding in report.findings] == [(op, phase)]
@@ -162,6 +166,44 @@ def test_kernels_that_only_round_differently_pass(audit, programs, replace_kerne
     assert report.findings == []
     assert {unchecked.reason for unchecked in report.unchecked} == {"random", "uninitialised memory"}
     assert ATTENTION not in {unchecked.op for unchecked in report.unchecked}
+
+
+def test_a_momentum_that_the_kernel_holds_in_float32_passes(audit, replace_kernel):
+    def step():
+        mean, variance = torch.zeros(64), torch.ones(64)
+        torch.native_batch_norm(torch.randn(16, 64) / 1000, None, None, mean, variance, True, 0.999, 1e-5)
+
+    def kernel(real, *args):
+        return real(*args[:-2], held, args[-1])
+
+    replace_kernel("native_batch_norm", kernel)
+    held = torch.tensor(0.999).item()
+    assert audit(step).findings == []
+    held = 0.99899
+    assert [finding.op for finding in audit(step).findings] == ["native_batch_norm"]
+
+
+def test_a_convolution_may_be_as_inexact_as_winograds_and_no_more(audit, replace_kernel):
+    def step():
+        torch.backends.cudnn.allow_tf32 = False
+        try:
+            weight = torch.randn(64, 64, 3, 3, requires_grad=True)
+            out = torch.conv2d(torch.randn(4, 64, 16, 16).relu(), weight, padding=1)
+            out.backward(torch.randn_like(out))
+        finally:
+            torch.backends.cudnn.allow_tf32 = True
+
+    def kernel(real, *args):
+        _, gradient, _ = real(*args)
+        gradient[..., 0, 0] += error * gradient.std()
+        return None, gradient, None
+
+    assert audit(step).findings == []
+    replace_kernel("convolution_backward", kernel)
+    error = 2e-5
+    assert audit(step).findings == []
+    error = 2e-4
+    assert [finding.record for finding in audit(step).findings] == ["conv2d.0.backward"]
 
 
 def test_independent_faults_are_listed_in_order_with_repeats_folded(audit, programs, replace_kernel):

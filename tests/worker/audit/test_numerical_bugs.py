@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 PROGRAMS = Path(__file__).parents[2] / "programs"
+ABOUT_CPU_KERNELS = ("sums_narrowly", "grid_misses_its_pixels", "noise_schedule_is_cast")
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,9 @@ def cases(file):
 
 
 @pytest.mark.parametrize(("target", "wanted"), list(cases("numerical_bugs.py")))
-def test_the_culprit_is_named_and_no_victim(audit, target, wanted):
+def test_the_culprit_is_named_and_no_victim(audit, device, target, wanted):
+    if device == "cuda" and target.endswith(ABOUT_CPU_KERNELS):
+        pytest.skip("CUDA's kernel for this op is another")
     [finding] = audit(target).findings
     assert [(finding.kind, finding.phase, finding.line)] == wanted
     assert finding.evidence.expected.shape in [shape for shape, _ in finding.outputs]
