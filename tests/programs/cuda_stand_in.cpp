@@ -96,6 +96,7 @@ int cuMemAlloc_v2(void **at, size_t size) { return *at = memset(malloc(size), 0x
 int cuMemHostAlloc(void **at, size_t size) { return cuMemAlloc_v2(at, size); }
 int cuMemsetD8Async(void *at, unsigned char value, size_t size) { return memset(at, value, size), failure; }
 int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t size) { return memcpy(to, from, size), failure; }
+int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t size) { return cuMemcpyHtoDAsync_v2(to, from, size); }
 int cuStreamSynchronize() { return failure ? failure : (run_queued(), 0); }
 int cuStreamQuery() { return cuStreamSynchronize(); }
 

@@ -47,13 +47,7 @@ def summarize(tensor: torch.Tensor, layout: Layout | None) -> Callable[[], bytes
     """The same figures as `opscope.hooks.summary.summarize` gives on the host."""
     if is_in_a_graph(tensor):
         return None
-    # The kernel sums in float64, in which the squares of float64 elements may not fit.
-    if (
-        layout
-        and layout.dtype != "float64"
-        and tensor.is_cuda
-        and (card := cuda_summary.card(tensor.get_device()))
-    ):
+    if layout and cuda_summary.can_read(layout) and (card := _card_of(tensor)):
         return card.summarize(tensor.data_ptr(), layout.walk)
     return _summarize_with_ops(tensor)
 
@@ -78,13 +72,19 @@ def _without_modes() -> AbstractContextManager[object]:
 
 def _send(tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
     """Starts a copy to the host. The array that it ends in holds the pinned buffer."""
-    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=not tensor.is_cpu)
-    buffer.copy_(tensor, non_blocking=True)
     dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
-    elements: NDArray[Any] = (
-        buffer.view(-1).view(torch.uint8).numpy().view(dtype) if buffer.numel() else np.empty(0, dtype)
-    )
-    arrival = _arrival(tensor)
+    if not tensor.numel():
+        return functools.partial(np.empty, 0, dtype)
+    # Left to `copy_`, these would be done on the host, before the elements have arrived.
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    buffer = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu", pin_memory=not tensor.is_cpu)
+    elements: NDArray[Any] = buffer.numpy().view(dtype)
+    if card := _card_of(tensor):
+        # Not `copy_`, after which PyTorch aborts the process if the buffer is freed on a failed card.
+        arrival: Callable[[], object] = card.copy(tensor.data_ptr(), elements).wait
+    else:
+        buffer.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
+        arrival = _arrival(tensor)
 
     def wait() -> NDArray[Any]:
         arrival()
@@ -93,13 +93,14 @@ def _send(tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
     return wait
 
 
+def _card_of(tensor: torch.Tensor) -> cuda_summary.Card | None:
+    return cuda_summary.card(tensor.get_device()) if tensor.is_cuda else None
+
+
 def _arrival(tensor: torch.Tensor) -> Callable[[], object]:
     """A function that waits for all that is queued now on the tensor's stream."""
     if tensor.is_cpu:
         return lambda: None
-    # Waiting for an event, on whichever thread, would spoil a CUDA graph that is being built.
-    if tensor.is_cuda and (card := cuda_summary.card(tensor.get_device())):
-        return card.summarize(0, cuda_summary.NO_ELEMENTS).wait
     module = torch.get_device_module(tensor.device)
     event = module.Event()
     event.record(module.current_stream(tensor.device))
@@ -173,9 +174,18 @@ def versions() -> dict[str, str]:
     toolkits = {"cuda": torch.version.cuda, "hip": torch.version.hip}
     found = {name: str(version) for name, version in toolkits.items() if version}
     if torch.cuda.is_initialized():
-        found["card"] = torch.cuda.get_device_name()
-        found["cudnn"] = str(torch.backends.cudnn.version())
-    for vendor in ("nvidia", "amdgpu"):
+        found |= _card(torch.cuda.current_device())
+    return found | _driver()
+
+
+@functools.cache
+def _card(index: int) -> dict[str, str]:
+    return {"card": torch.cuda.get_device_name(index), "cudnn": str(torch.backends.cudnn.version())}
+
+
+@functools.cache
+def _driver() -> dict[str, str]:
+    for vendor in ("amdgpu", "nvidia"):
         with contextlib.suppress(OSError):
-            found["driver"] = Path("/sys/module", vendor, "version").read_text().strip()
-    return found
+            return {"driver": Path("/sys/module", vendor, "version").read_text().strip()}
+    return {}

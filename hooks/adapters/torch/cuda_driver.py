@@ -52,6 +52,13 @@ class Kernel:
         if status:
             self._check(status)
 
+    def download(self, source: int, target: int, size: int, stream: c_void_p) -> None:
+        """Queues a copy from the card to pinned memory."""
+        with self._current():
+            self._check(
+                self._driver.cuMemcpyDtoHAsync_v2(c_void_p(target), c_void_p(source), c_size_t(size), stream)
+            )
+
     def is_idle(self, stream: c_void_p) -> bool:
         """Raises the error that has stopped the card, if one has."""
         with self._current():

@@ -7,7 +7,7 @@ typedef unsigned long long u64;
 enum { PROJECTIONS = 8, COLUMNS = 272, ROWS = 128, BLOCK = ROWS * COLUMNS, BLOCK_WEIGHTS = 4093, AXES = 8 };
 enum { FLOAT32, FLOAT16, BFLOAT16, BOOL, INT8, UINT8, INT16, INT32, INT64 };
 enum { LOW, HIGH, TOTAL, SQUARES, NANS, INFS, SKETCH, FIGURES = SKETCH + PROJECTIONS };
-enum { THREADS = 2 * COLUMNS, WARPS = THREADS / 32, AT_ONCE = 8 };
+enum { THREADS = 2 * COLUMNS, WARPS = THREADS / 32, AT_ONCE = 8, TILE = THREADS * AT_ONCE };
 
 struct Walk {
     i64 kind, count, axes, length[AXES], stride[AXES];
@@ -41,14 +41,17 @@ __device__ double merged(int figure, double a, double b) {
 __device__ double nothing(int figure) { return figure == LOW ? INF : figure == HIGH ? -INF : 0; }
 
 // Merges all the threads' figures into `all`, always in the same order, so equal tensors get equal summaries.
-__device__ void merge(const double *own, double *all) {
+__device__ void merge(double *own, double *all) {
     __shared__ double of_warps[WARPS][FIGURES];
-#pragma unroll
-    for (int figure = 0; figure < FIGURES; figure++) {
-        double value = own[figure];
 #pragma unroll 1
-        for (int apart = 16; apart; apart /= 2) value = merged(figure, value, __shfl_down_sync(~0u, value, apart));
-        if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32][figure] = value;
+    for (int apart = 16; apart; apart /= 2) {
+#pragma unroll
+        for (int figure = 0; figure < FIGURES; figure++)
+            own[figure] = merged(figure, own[figure], __shfl_down_sync(~0u, own[figure], apart));
+    }
+    if (threadIdx.x % 32 == 0) {
+#pragma unroll
+        for (int figure = 0; figure < FIGURES; figure++) of_warps[threadIdx.x / 32][figure] = own[figure];
     }
     __syncthreads();
     if (threadIdx.x < FIGURES) {
@@ -65,6 +68,19 @@ __device__ float from_half(unsigned short bits) {
     return value;
 }
 
+// Turns each of the elements' numbers into its offset in bytes. The numbers fit in 32 bits.
+__device__ void follow(const Walk &walk, i64 *offset) {
+    unsigned index[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++) index[i] = offset[i], offset[i] = 0;
+#pragma unroll 1
+    for (int axis = walk.axes - 1; axis >= 0; axis--) {
+        unsigned length = walk.length[axis];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) offset[i] += index[i] % length * walk.stride[axis], index[i] /= length;
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) summarize(const Request request) {
     const Walk &walk = request.walk;
     const Weights &weights = *request.weights;
@@ -73,60 +89,55 @@ extern "C" __global__ void __launch_bounds__(THREADS) summarize(const Request re
     for (int figure = 0; figure < FIGURES; figure++) own[figure] = nothing(figure);
     unsigned nans = 0, infs = 0;
 
-    // A thread keeps to one column, and takes every second row.
-    for (i64 block = blockIdx.x; block * BLOCK < walk.count; block += gridDim.x) {
-        double weighted = 0;
-        i64 first = block * BLOCK + threadIdx.x;
-        for (int row = threadIdx.x / COLUMNS; row < ROWS && first < walk.count; row += 2 * AT_ONCE) {
-            // All the loads come before the first use, so that they are under way together.
-            const char *at[AT_ONCE];
-            double x[AT_ONCE];
+    // A thread keeps to one column. Tiles are small, so that even a small tensor is spread over the card.
+    for (i64 tile = blockIdx.x; tile * TILE < walk.count; tile += gridDim.x) {
+        i64 first = tile * TILE + threadIdx.x, offset[AT_ONCE];
+        int left = walk.count - first < TILE ? walk.count - first : TILE;
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++) {
-                i64 index = first + i * THREADS < walk.count ? first + i * THREADS : first;
-                at[i] = request.start;
-#pragma unroll 1
-                for (int axis = walk.axes - 1; axis > 0; axis--) {
-                    i64 outer = index / walk.length[axis];
-                    at[i] += (index - outer * walk.length[axis]) * walk.stride[axis];
-                    index = outer;
-                }
-                at[i] += index * walk.stride[0];
-            }
-#define CASE(kind, Type, converted)                               \
-    case kind:                                                    \
-        _Pragma("unroll") for (int i = 0; i < AT_ONCE; i++) {     \
-            Type bits = __ldg((const Type *)at[i]);               \
-            x[i] = converted;                                     \
-        }                                                         \
-        break;
-            switch (walk.kind) {
-                CASE(FLOAT32, float, bits)
-                CASE(FLOAT16, unsigned short, from_half(bits))
-                CASE(BFLOAT16, unsigned short, __uint_as_float((unsigned)bits << 16))
-                CASE(BOOL, unsigned char, bits != 0)
-                CASE(INT8, signed char, bits)
-                CASE(UINT8, unsigned char, bits)
-                CASE(INT16, short, bits)
-                CASE(INT32, int, bits)
-                default: CASE(INT64, i64, bits)
-            }
+        for (int i = 0; i < AT_ONCE; i++) offset[i] = i * THREADS < left ? first + i * THREADS : 0;
+        if (walk.axes == 1) {
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++, first += THREADS) {
-                if (first >= walk.count) continue;
-                if (fabs(x[i]) < INF) {
-                    own[LOW] = x[i] < own[LOW] ? x[i] : own[LOW];
-                    own[HIGH] = x[i] > own[HIGH] ? x[i] : own[HIGH];
-                    own[TOTAL] += x[i];
-                    own[SQUARES] += x[i] * x[i];
-                    weighted += x[i] * __ldg(&weights.row[row + 2 * i]);
-                } else {
-                    x[i] == x[i] ? infs++ : nans++;
-                }
-            }
+            for (int i = 0; i < AT_ONCE; i++) offset[i] *= walk.stride[0];
+        } else {
+            follow(walk, offset);
         }
+
+        // Nothing branches from here on, so that all the loads are under way together.
+        double x[AT_ONCE], weighted = 0;
+#define CASE(kind, Type, converted)                                       \
+    case kind:                                                            \
+        _Pragma("unroll") for (int i = 0; i < AT_ONCE; i++) {             \
+            Type bits = __ldg((const Type *)(request.start + offset[i])); \
+            x[i] = converted;                                             \
+        }                                                                 \
+        break;
+        switch (walk.kind) {
+            CASE(FLOAT32, float, bits)
+            CASE(FLOAT16, unsigned short, from_half(bits))
+            CASE(BFLOAT16, unsigned short, __uint_as_float((unsigned)bits << 16))
+            CASE(BOOL, unsigned char, bits != 0)
+            CASE(INT8, signed char, bits)
+            CASE(UINT8, unsigned char, bits)
+            CASE(INT16, short, bits)
+            CASE(INT32, int, bits)
+            default: CASE(INT64, i64, bits)
+        }
+        const double *row = weights.row + tile % (BLOCK / TILE) * (TILE / COLUMNS) + threadIdx.x / COLUMNS;
 #pragma unroll
-        for (int k = 0; k < PROJECTIONS; k++) own[SKETCH + k] += weighted * weights.block[block % BLOCK_WEIGHTS][k];
+        for (int i = 0; i < AT_ONCE; i++) {
+            bool is_there = i * THREADS < left, counts = is_there & (fabs(x[i]) < INF);
+            nans += is_there & (x[i] != x[i]);
+            infs += is_there & (fabs(x[i]) == INF);
+            double value = counts ? x[i] : 0;
+            own[LOW] = counts & (value < own[LOW]) ? value : own[LOW];
+            own[HIGH] = counts & (value > own[HIGH]) ? value : own[HIGH];
+            own[TOTAL] += value;
+            own[SQUARES] += value * value;
+            weighted += value * __ldg(row + 2 * i);
+        }
+        const double *block = weights.block[(unsigned)(tile / (BLOCK / TILE)) % BLOCK_WEIGHTS];
+#pragma unroll
+        for (int k = 0; k < PROJECTIONS; k++) own[SKETCH + k] += weighted * __ldg(block + k);
     }
 #pragma unroll
     for (int k = 0; k < PROJECTIONS; k++) own[SKETCH + k] *= weights.column[threadIdx.x % COLUMNS][k];

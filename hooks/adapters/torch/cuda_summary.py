@@ -2,7 +2,7 @@
 
 The kernel writes each to a slot of a ring in pinned memory, and then stamps the slot with the launch's
 number. So the host learns that a summary is there, and so that all earlier work on its stream is done,
-without a call to CUDA.
+without a call to CUDA, which on whichever thread would spoil a CUDA graph that is being built.
 """
 
 from __future__ import annotations
@@ -15,36 +15,41 @@ import threading
 import time
 from ctypes import c_void_p
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from opscope.hooks import summary
 from opscope.hooks.adapters.torch.cuda_driver import CudaError, Kernel
-from opscope.hooks.layout import WALK, layout_of, memory_at
+from opscope.hooks.layout import WALK, Layout, layout_of, memory_at
 from opscope.hooks.record import PACKED_SUMMARY, Summary
 
 log = logging.getLogger(__name__)
 
 _REQUEST = struct.Struct(f"=5Q{WALK.size}s")
-_COUNT = struct.Struct("=8xq")
+_COUNT = struct.Struct("=8xqq")  # And the number of axes.
 _SLOT = struct.Struct(f"={PACKED_SUMMARY.size}xQ8x")
 _SLOTS = 8192  # Far more than the launches that the driver lets a host get ahead by.
 _THREADS = 2 * summary.COLUMNS
+_TILE = 8 * _THREADS
 _MOST_BLOCKS = 528  # The last block merges one part in each thread.
 _SCRATCH_BYTES = 8 + _THREADS * PACKED_SUMMARY.size
 _PAUSE, _PAUSES_PER_CHECK = 20e-6, 1000
-NO_ELEMENTS = WALK.pack(0, 0, 1, *[1] * 16)
+_NO_ELEMENTS = WALK.pack(0, 0, 1, *[1] * 16)
 
 
 class Launch:
     """Calling it waits for the packed summary, and gives None if the card has failed."""
 
-    __slots__ = ("_card", "_number", "_packed", "_stream")
+    __slots__ = ("_card", "_number", "_packed", "_stream", "target")
 
     def __init__(self, card: Card, number: int, stream: int) -> None:
         self._card, self._number, self._stream = card, number, stream
         self._packed: bytes | None = None
+        self.target: object = None
+        """Memory that the card is writing to, which must live until it is done."""
 
     def __call__(self) -> bytes | None:
         try:
@@ -67,6 +72,7 @@ class Launch:
             else:
                 time.sleep(_PAUSE)
             pauses += 1
+        self.target = None
         return self._packed
 
 
@@ -96,10 +102,8 @@ class Card:
             place = number % _SLOTS
             if earlier := self._launches[place]:
                 earlier()
-            slot, blocks = (
-                self._ring_address + place * _SLOT.size,
-                _COUNT.unpack_from(walk)[0] // summary.BLOCK + 1,
-            )
+            slot = self._ring_address + place * _SLOT.size
+            blocks = _COUNT.unpack_from(walk)[0] // _TILE + 1
             try:
                 if key not in self._streams:
                     self._streams[key] = c_void_p(key), kernel.zeros(_SCRATCH_BYTES, c_void_p(key))
@@ -107,10 +111,21 @@ class Card:
                 _REQUEST.pack_into(kernel.parameter, 0, address, self._weights, scratch, slot, number, walk)
                 kernel.launch(min(blocks, _MOST_BLOCKS), _THREADS, stream)
             except CudaError:
-                self.has_stopped(key)
-                if not self.failure:  # If the card has failed, PyTorch will say so in its own words.
+                if not self._has_failed(key):
                     raise
             launch = self._launches[place] = Launch(self, number, key)
+        return launch
+
+    def copy(self, address: int, target: NDArray[Any]) -> Launch:
+        """Queues a copy to pinned memory on the current stream. An empty summary marks its end."""
+        key = _current_stream(self._index)
+        try:
+            self._kernel.download(address, target.ctypes.data, target.nbytes, c_void_p(key))
+        except CudaError:
+            if not self._has_failed(key):
+                raise
+        launch = self.summarize(0, _NO_ELEMENTS)
+        launch.target = target
         return launch
 
     def has_stopped(self, stream: int) -> bool:
@@ -120,6 +135,10 @@ class Card:
         except CudaError as error:
             self.failure = str(error)
             return True
+
+    def _has_failed(self, stream: int) -> bool:
+        """That is not for a capture to report: PyTorch will, in its own words."""
+        return self.has_stopped(stream) and bool(self.failure)
 
     def _try_out(self, weights: bytes) -> None:
         """Summaries are there to find faults in a device's software, so theirs is not taken on trust."""
@@ -132,6 +151,12 @@ class Card:
         )
         if not math.dist([*got[:6], *got.sketch], [*expected[:6], *expected.sketch]) < 1e-4 * expected.norm:
             raise CudaError(f"it gave {got} in place of {expected}")
+
+
+def can_read(layout: Layout) -> bool:
+    """The kernel sums in float64, which the squares of float64 may not fit, and follows axes in 32 bits."""
+    count, axes = _COUNT.unpack_from(layout.walk)
+    return layout.dtype != "float64" and (axes == 1 or count < 1 << 32)
 
 
 @functools.cache

@@ -36,6 +36,7 @@ TENSORS = {
     "partly finite": lambda x: x.log() / (x < 2),
     "never finite": lambda x: x[0] / 0,
     "complex": lambda x: torch.complex(x, x + 1).conj(),
+    "negated": lambda x: torch._neg_view(x),
 }
 
 
@@ -79,7 +80,7 @@ def moved(tensor, device):
     """With its strides and its offset."""
     storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).to(device, copy=True)
     there = storage.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return there.conj() if tensor.is_conj() else there
+    return there.conj() if tensor.is_conj() else torch._neg_view(there) if tensor.is_neg() else there
 
 
 def keep_busy():

@@ -6,6 +6,7 @@ That checks their logic where there is no card. `test_accelerator.py` has the te
 import ctypes
 import shutil
 import subprocess
+import weakref
 from pathlib import Path
 
 import ml_dtypes
@@ -20,7 +21,7 @@ from opscope.hooks.summary import BLOCK, summarize
 
 X = np.random.default_rng(0).standard_normal((200, 301)).astype(np.float32)
 ARRAYS = {
-    "two blocks": X,
+    "two blocks": X[:120],
     "transposed": X[:50].T,
     "scalar": X[0, 0, ...],
     "empty": X[:0],
@@ -90,6 +91,15 @@ def test_summaries_outlast_their_slots(driver, monkeypatch):
     card, arrays = cuda_summary.Card(0), [np.float32([n]) for n in range(5)]
     launches = [launch(card, array) for array in arrays]
     assert [Summary.unpacked(launched()).max for launched in launches] == [0, 1, 2, 3, 4]
+
+
+def test_a_copys_target_lives_exactly_until_the_copy_is_done(driver):
+    target = np.zeros_like(X[0])
+    launched, alive = cuda_summary.Card(0).copy(X.ctypes.data, target), weakref.ref(target)
+    del target
+    assert_allclose(alive(), X[0])
+    launched.wait()
+    assert alive() is None
 
 
 def test_when_the_card_fails_only_what_it_had_finished_is_read(driver):
