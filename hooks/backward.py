@@ -23,8 +23,6 @@ class Backward:
     It holds none of the forward call's entries, which would keep their values as long as the graph lives.
     """
 
-    awaited = False
-    """Whether the sink was told that a backward record may come."""
     _record: Record
 
     def __init__(
@@ -48,9 +46,9 @@ class Backward:
         self._forward_id, self._op, self._number = forward.id, op, forward.number
         self._described = described
 
-    def __del__(self) -> None:
-        if self.awaited:
-            self.recorder.release(self._forward_id)
+    def tell_of_end(self) -> None:
+        """Has the sink told when this is gone, after which no more backward records can come."""
+        self._end = _End(self.recorder, self._forward_id)
 
     @property
     def hides_inside(self) -> bool:
@@ -102,3 +100,11 @@ class Backward:
         if entered or any(entries):
             record.grad_inputs, record.caveat, record.error = entries, caveat if entered else BYPASSED, error
             recorder.sink.add(record, None)
+
+
+class _End:
+    def __init__(self, recorder: Recorder, forward_id: int) -> None:
+        self._recorder, self._forward_id = recorder, forward_id
+
+    def __del__(self) -> None:
+        self._recorder.release(self._forward_id)

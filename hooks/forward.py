@@ -137,7 +137,8 @@ class _Call:
             if self.before is not None:
                 backward = Backward(recorder, interceptor, op, record, self.described, self.origins, origins)
                 record.differentiable = interceptor.watch_backward(self.before, tensors, backward)
-                backward.awaited = record.differentiable and recorder.sink_releases
+                if recorder.sink_releases and record.differentiable:
+                    backward.tell_of_end()
             if keeps_forward:
                 if written:
                     self._read_changes(written, moment)

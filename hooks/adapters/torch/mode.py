@@ -79,8 +79,7 @@ class Mode(TorchFunctionMode):
     def _gradient(self, read: Callable[[Any], Any], tensor: torch.Tensor) -> Any:
         gradient = read(tensor)
         if gradient is not None:
-            with torch._C.DisableTorchFunction():
-                self.recorder.origins.hand_over_gradient(tensor, gradient)
+            self.recorder.origins.hand_over_gradient(tensor, gradient)
         return gradient
 
 

@@ -49,6 +49,8 @@ static PyObject *quickly(PyObject *const *context, PyObject *const *args) {
         SET(producer, args[PRODUCER]) || SET(producer_ids, args[PRODUCER_IDS]) || SET(_summary, summary) ||
         SET(_stored, Py_None) || !(row = PyTuple_Pack(2, entry, layout)) || PyDict_SetItem(args[MOMENT], address, row))
         Py_CLEAR(entry);
+    else
+        PyObject_GC_UnTrack(entry); /* It holds only numbers and text, so it is no work for the collector. */
 done:;
     PyObject *owned[] = {key[0], key[1], key[2], layout, address, summary, requires_grad, row};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(owned); i++) Py_XDECREF(owned[i]);
