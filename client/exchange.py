@@ -57,7 +57,7 @@ class Exchange:
     _ring: tuple[Ring, Segment] | None = None
     _uploading = False
     _free_retries = _FREE_RETRIES
-    _chunk_credit = _delivery_credit = 0
+    _chunk_credit = _delivery_credit = _lost_runs = 0
 
     def __init__(self, session: Session, id: int, request: Request, packed: Packed, options: Options) -> None:
         self.id = id
@@ -133,6 +133,10 @@ class Exchange:
         self._uploading = self.sent = self.future._started = False
         if self._on_retry:
             self._deliver(self._on_retry, 0)
+        # The rerun has a window of its own. What is owed to the lost run would let it overwrite its ring.
+        self._lost_runs, self._chunk_credit = self._lost_runs + 1, 0
+        if self.delivery:
+            self.delivery.add(partial(setattr, self, "_delivery_credit", 0))
         return True
 
     def started(self, info: list[Any]) -> None:
@@ -203,9 +207,9 @@ class Exchange:
         if self.delivery is None:
             self.delivery = Serial()
             self._session.deliveries.add(self.delivery)
-        self.delivery.add(partial(self._call_and_repay, call, size))
+        self.delivery.add(partial(self._call_and_repay, call, size, self._lost_runs))
 
-    def _call_and_repay(self, call: Callable[[], object], size: int) -> None:
+    def _call_and_repay(self, call: Callable[[], object], size: int, run: int) -> None:
         if self.future.done():
             return
         try:
@@ -213,7 +217,8 @@ class Exchange:
         except BaseException as error:
             self._session.cancel(self.id)
             self._settle_with(error)
-        self._delivery_credit = self._repay(self._delivery_credit, size)
+        if run == self._lost_runs:
+            self._delivery_credit = self._repay(self._delivery_credit, size)
 
     def _repay(self, owed: int, size: int) -> int:
         """Gives what is still owed. Credit goes back in batches, two of which are less than a window."""

@@ -170,6 +170,32 @@ def test_a_crash_loses_no_streamed_bytes(transport, trouble):
     assert b"".join(data for data, _ in received) == streamed(sizes)
 
 
+def test_credit_for_a_lost_run_does_not_let_its_rerun_overtake_the_reader(trouble, tmp_path, until):
+    sizes, received, go_on = [MIB - 8192] * 30, [], threading.Event()
+
+    def take(data, _):
+        go_on.wait()
+        received.append(bytes(data))
+
+    def restart():
+        received.clear()
+        client.run("time.sleep", 0.2)
+
+    with LocalCluster("cpu:0,cpu:1") as cluster, Client(cluster.address) as client:
+        args = sizes, str(tmp_path / "crashed"), str(tmp_path)
+        request = Request(
+            "run", trouble("stream_again_after_a_crash"), args, on_stream=take, on_retry=restart
+        )
+        future = client.options(retries=1)._send(request)
+        try:
+            until((tmp_path / "7").exists)
+        finally:
+            go_on.set()
+        assert future.result() == 30
+    is_intact = b"".join(received) == streamed(sizes)
+    assert is_intact
+
+
 def test_a_stream_goes_in_chunks_where_its_ring_cannot_be_opened(shared_cluster, trouble, monkeypatch):
     monkeypatch.setattr("opscope.broker.segments._MOST_SHARED", 0)
     sizes, received = [5, 20 * MIB, 1], []

@@ -100,6 +100,13 @@ def stream(sizes, then=None, progress=None):
     return len(sizes)
 
 
+def stream_again_after_a_crash(sizes, marker, progress):
+    if not os.path.exists(marker):
+        Path(marker).touch()
+        stream(sizes[:7], "killed")
+    return stream(sizes, None, progress)
+
+
 def emit(sizes, then=None):
     """Sends one event per size, as an audit sends verdicts."""
     for number, size in enumerate(sizes):
