@@ -106,6 +106,7 @@ class IpcLink(Link):
         while len(self._unread) <= len(_GREETING) and self._unread[:1] in (b"", _SIGNATURE[:1]):
             if time.monotonic() >= deadline:
                 raise Ended(f"there was no answer in {patience:.0f} s")
+            self._silence = 0.0  # Nor may a PING: ZeroMQ would hang up.
             self._read(link.HEARTBEAT_SECONDS / 10)
         if self._unread[0] != _SIGNATURE[0] or self._unread[12:32] != _GREETING[12:32]:
             raise Ended(link.STRANGE)

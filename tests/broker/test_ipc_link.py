@@ -152,6 +152,18 @@ def test_a_broker_that_only_answers_heartbeats_is_alive(link, hasty):
     assert [link.receive(0.04) for _ in range(20)] == [None] * 20
 
 
+def test_a_broker_that_is_slow_to_shake_hands_is_sent_no_heartbeat(path, monkeypatch):
+    """ZeroMQ hangs up on a command that comes before it has sent its own READY."""
+    monkeypatch.setattr("opscope.broker.link.HEARTBEAT_SECONDS", 0.01)
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(path)
+        server.listen()
+        with pytest.raises(Ended, match="no answer"):
+            IpcLink(path, 0.2)
+        with server.accept()[0] as peer:
+            assert b"PING" not in peer.recv(1 << 16)
+
+
 @pytest.mark.parametrize("doing", ["receive", "wait", "send"])
 def test_a_broker_that_has_fallen_silent_is_given_up(path, hasty, quiet_pipe, doing):
     arguments = {"receive": (0.1,), "wait": (quiet_pipe, 0.1), "send": (bytes(1 << 20), None)}[doing]
