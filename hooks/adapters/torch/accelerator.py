@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opscope.hooks import summary
@@ -61,7 +62,7 @@ def transfer(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if tensors and tensors[0].is_cpu:
                 for source in tensors:
                     has_events = hasattr(getattr(torch, source.device.type, None), "Event")
-                    if has_events and not is_in_a_graph(source):
+                    if has_events and not is_fake(source) and not is_in_a_graph(source):
                         _arrival(source)()
     return result
 

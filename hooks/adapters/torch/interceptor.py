@@ -62,7 +62,7 @@ class TorchInterceptor(Interceptor):
             return self.describe(tensor), None, 0
         try:
             layout, address = _layout(tensor.shape, tensor.stride(), tensor.dtype), tensor.data_ptr()
-        except (RuntimeError, NotImplementedError):
+        except (RuntimeError, NotImplementedError, TypeError):  # A symbolic shape cannot be hashed.
             return self.describe(tensor), None, 0
         if layout is None or (address < _SURELY_REAL and (tensor.is_meta or not _has_memory(tensor))):
             return self.describe(tensor), None, 0
@@ -92,7 +92,7 @@ class TorchInterceptor(Interceptor):
         return np.asarray(-array) if tensor.is_neg() else array
 
     def kind_of(self, tensor: Any) -> str:
-        if accelerator.is_in_a_graph(tensor):
+        if _has_memory(tensor) and accelerator.is_in_a_graph(tensor):
             return "a CUDA graph's"
         if tensor.is_nested or tensor.is_quantized:
             return "nested" if tensor.is_nested else "quantized"

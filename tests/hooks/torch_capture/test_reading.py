@@ -5,6 +5,8 @@ import sys
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from opscope.hooks import capture, wrap_primitive
 from opscope.hooks.adapters.torch.interceptor import TorchInterceptor
@@ -55,6 +57,19 @@ def test_compiled_reading_gives_the_entries_that_python_does(monkeypatch):
     compiled = fields()
     monkeypatch.setattr(TorchInterceptor, "speed_up", lambda self, read, _: read)
     assert compiled == fields()
+
+
+def test_a_fake_tensor_on_a_card_is_described_without_asking_the_card():
+    with capture() as trace, FakeTensorMode():
+        torch.empty(3, device="cuda").to("cpu", non_blocking=True)
+    entry = trace["to.0.forward"].inputs[0]
+    assert (entry.device, entry.summary) == ("cuda:0", None)
+
+
+def test_tracing_with_symbolic_shapes_works_inside_a_capture():
+    with capture():
+        traced = make_fx(lambda x: x.t() + 1, tracing_mode="symbolic")(torch.ones(2, 3))
+    assert traced(torch.ones(4, 5)).shape == (5, 4)
 
 
 def test_reading_leaks_nothing():
