@@ -9,17 +9,27 @@ enum { SHAPE, STRIDES, DTYPE, WALK };                                        /* 
 
 #define NAMES(X)                                                                                          \
     X(is_cpu) X(is_neg) X(shape) X(stride) X(dtype) X(data_ptr) X(requires_grad) X(strides) X(device) X(cpu) \
-    X(producer) X(producer_ids) X(_summary) X(_stored)
+    X(producer) X(producer_ids) X(_summary) X(_stored) X(storage_offset)
 #define DECLARE(name) static PyObject *s_##name;
 NAMES(DECLARE)
 
 /* As in interceptor.py: below this, the address may be only an offset into memory that is gone. */
-static const unsigned long long SURELY_REAL = 1ULL << 40;
+static const unsigned long long SURELY_REAL = 1ULL << 40, WIDEST_ELEMENT = 8;
 
 /* Takes the reference to `value`, which may be NULL. */
 static int is(PyObject *value, PyObject *wanted) {
     Py_XDECREF(value);
     return value == wanted;
+}
+
+/* A Python that was not built position-independent, as Debian's is not, has its heap at low addresses. */
+static int is_real(PyObject *tensor, PyObject *address) {
+    unsigned long long at = PyLong_AsUnsignedLongLongMask(address);
+    if (at >= SURELY_REAL) return !PyErr_Occurred();
+    PyObject *offset = PyObject_CallMethodNoArgs(tensor, s_storage_offset);
+    int is_past_it = offset && at > WIDEST_ELEMENT * PyLong_AsUnsignedLongLongMask(offset);
+    Py_XDECREF(offset);
+    return is_past_it;
 }
 
 /* A new reference. NULL with no error set if the case is not the common one. */
@@ -30,8 +40,7 @@ static PyObject *quickly(PyObject *const *context, PyObject *const *args) {
         !is(PyObject_CallMethodNoArgs(tensor, s_is_neg), Py_False) || !(key[0] = PyObject_GetAttr(tensor, s_shape)) ||
         !(key[1] = PyObject_CallMethodNoArgs(tensor, s_stride)) || !(key[2] = PyObject_GetAttr(tensor, s_dtype)) ||
         !(layout = PyObject_Vectorcall(context[LAYOUT_OF], key, 3, NULL)) || !PyTuple_Check(layout) ||
-        !(address = PyObject_CallMethodNoArgs(tensor, s_data_ptr)) ||
-        PyLong_AsUnsignedLongLongMask(address) < SURELY_REAL)
+        !(address = PyObject_CallMethodNoArgs(tensor, s_data_ptr)) || !is_real(tensor, address))
         goto done;
 
     PyObject *walk = PyTuple_GET_ITEM(layout, WALK), *earlier = PyDict_GetItem(args[MOMENT], address);
