@@ -72,8 +72,10 @@ static PyObject *read_tensor(PyObject *module, PyObject *const *args, Py_ssize_t
         return PyErr_Format(PyExc_TypeError, "read takes a context and the arguments of Reader.read");
     PyObject *const *context = &PyTuple_GET_ITEM(args[0], 0);
     PyObject *entry = quickly(context, args);
-    /* A sparse or nested tensor raises RuntimeError, and the reader knows what to do about that. */
-    if (entry || (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_RuntimeError))) return entry;
+    if (entry) return entry;
+    /* A sparse or nested tensor raises the one, and a symbolic shape the other. The reader knows what to do. */
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_RuntimeError) && !PyErr_ExceptionMatches(PyExc_TypeError))
+        return NULL;
     PyErr_Clear();
     return PyObject_Vectorcall(context[OTHERWISE], args + 1, given - 1, NULL);
 }
