@@ -8,7 +8,6 @@ A recorder belongs to the thread that entered it. A capture inside another hides
 
 from __future__ import annotations
 
-import gc
 import importlib.metadata
 import itertools
 import os
@@ -23,6 +22,7 @@ from typing import Any
 from opscope.hooks import threads
 from opscope.hooks.adapters import FRAMEWORKS, adapter, provides
 from opscope.hooks.adapters.interceptor import Interceptor, Op
+from opscope.hooks.collector import fewer_collections
 from opscope.hooks.filters import Filters
 from opscope.hooks.forward import record_call
 from opscope.hooks.import_watch import when_imported
@@ -34,7 +34,6 @@ from opscope.hooks.sink import Sink
 from opscope.hooks.source_line import SourceLines
 from opscope.hooks.templates import Templates
 
-_ALLOCATIONS_PER_COLLECTION = 15_000
 _running: dict[int, Recorder] = {}
 
 
@@ -113,7 +112,7 @@ class Recorder:
             )
         _running[self._thread] = self
         try:
-            self._attachments.enter_context(_fewer_collections())
+            self._attachments.enter_context(fewer_collections())
             self._attachments.enter_context(threads.watch(self._work_handed_on))
             for framework in FRAMEWORKS:
                 if provides(framework, Interceptor):
@@ -290,21 +289,6 @@ def _note_once(sink: Sink, lock: threading.RLock, noted: set[str], text: str) ->
         if text not in noted:
             noted.add(text)
             sink.note(text)
-
-
-@contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Python times its garbage collections by counting allocations, and a capture makes very many."""
-    usual = gc.get_threshold()
-    raised = (_ALLOCATIONS_PER_COLLECTION, *usual[1:])
-    is_ours = 0 < usual[0] < raised[0]
-    if is_ours:
-        gc.set_threshold(*raised)
-    try:
-        yield
-    finally:
-        if is_ours and gc.get_threshold() == raised:
-            gc.set_threshold(*usual)
 
 
 def _module_op(kind: type, framework: str) -> Op:

@@ -11,10 +11,12 @@ from opscope.client.comparison.comparison import Comparison
 from opscope.client.comparison.divergence import excuse_overwritten, judged_pairs
 from opscope.client.comparison.side import Side
 from opscope.client.report import wording
+from opscope.hooks.collector import fewer_collections
 from opscope.hooks.record import Record
 from opscope.hooks.trace import Trace
 
 
+@fewer_collections()
 def compare(
     a: Trace | str | os.PathLike[str],
     b: Trace | str | os.PathLike[str],
