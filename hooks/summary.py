@@ -57,6 +57,11 @@ def weights() -> Weights:
     )
 
 
+def packed_weights() -> bytes:
+    """As `one_pass.c` and `cuda_summary.cu` take them."""
+    return b"".join(each.tobytes() for each in weights())
+
+
 @functools.cache
 def compiled() -> Callable[[int, bytes], bytes | None] | None:
     """`one_pass.summarize`, unless opscope was installed where there is no C compiler."""
@@ -64,7 +69,7 @@ def compiled() -> Callable[[int, bytes], bytes | None] | None:
         from opscope.hooks.one_pass import summarize, use_weights
     except ImportError:
         return None
-    use_weights(b"".join(each.tobytes() for each in weights()))
+    use_weights(packed_weights())
     return summarize
 
 

@@ -81,7 +81,7 @@ class Card:
         self._index = index
         source = Path(__file__).with_suffix(".cu").read_text()
         self._kernel = kernel = Kernel(index, source, "summarize", _REQUEST.size)
-        weights = b"".join(each.tobytes() for each in summary.weights())
+        weights = summary.packed_weights()
         self._weights = kernel.uploaded(weights, c_void_p(_current_stream(index)))
         self._ring_address = kernel.host_memory(_SLOTS * _SLOT.size)
         self.ring = memory_at(self._ring_address)[: _SLOTS * _SLOT.size]
