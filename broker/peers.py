@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from opscope.broker.keys import Key
 from opscope.broker.protocol import Signatures
+from opscope.broker.transport.auth import Key
 
 START_ATTEMPTS = 4
 """A device whose worker fails this often in a row at start is `failing`: requests no longer wait for it."""

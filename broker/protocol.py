@@ -10,7 +10,7 @@ from typing import Any
 
 import msgpack
 
-VERSION = 2
+VERSION = 3
 
 CHUNK_BYTES = 512 << 10
 """The most raw bytes in one message. A slow link carries that between two heartbeats."""

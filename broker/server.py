@@ -19,12 +19,12 @@ import zmq
 from opscope.broker import protocol
 from opscope.broker.dispatch import Dispatch
 from opscope.broker.hosts import Hosts, NotYet
-from opscope.broker.keys import Key, Keyring
 from opscope.broker.limits import Limits
-from opscope.broker.listener import Listener
 from opscope.broker.peers import Peer
 from opscope.broker.protocol import ProtocolError
-from opscope.broker.zmq_link import DONTWAIT, MORE, send_frame
+from opscope.broker.transport.auth import Key, Keyring
+from opscope.broker.transport.listener import Listener
+from opscope.broker.transport.zmq_link import DONTWAIT, MORE, send_frame
 
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.2
 # A ROUTER learns that a peer has gone only by sending to it.

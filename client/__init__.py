@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opscope.client.client import Client
-    from opscope.client.cluster import LocalCluster
+    from opscope.client.cluster.local import LocalCluster
     from opscope.client.comparison.compare import compare
     from opscope.client.errors import (
         BrokerLost,
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
         RemoteError,
         WorkerCrashed,
     )
+    from opscope.client.jobs.measure import Timing
     from opscope.client.report.report import Report
     from opscope.client.request import Script
-    from opscope.client.timing import Timing
 
 __all__ = [
     "BrokerLost",
@@ -47,10 +47,10 @@ __all__ = [
 # Loaded on first use, so that `opscope --help` and the pytest plugin import next to nothing.
 _HOMES = {
     "Client": "client",
-    "LocalCluster": "cluster",
+    "LocalCluster": "cluster.local",
     "Report": "report.report",
     "Script": "request",
-    "Timing": "timing",
+    "Timing": "jobs.measure",
     "compare": "comparison.compare",
 }
 

@@ -11,16 +11,16 @@ from concurrent.futures import Executor
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opscope.broker.address import default_file
-from opscope.client.cluster import LocalCluster
+from opscope.broker.transport.address import default_file
+from opscope.client.cluster.local import LocalCluster
 from opscope.client.errors import BrokerLost
 from opscope.client.future import RequestFuture
-from opscope.client.jobs import Jobs
+from opscope.client.jobs.methods import Jobs
 from opscope.client.request import Options, Request, Target
 
 if TYPE_CHECKING:
-    from opscope.client.session import Session
-    from opscope.client.snapshot import Reference
+    from opscope.client.connection.session import Session
+    from opscope.client.shipping.snapshot import Reference
 
 _UNCHANGED: Any = object()
 _LONGEST_SELECTOR = 256
@@ -149,7 +149,9 @@ def _open(address: str | os.PathLike[str] | None) -> Session:
 
 
 def _session(address: str, on_close: Callable[[], None] = lambda: None) -> Session:
-    from opscope.client.session import Session  # It imports NumPy, which a cluster's start need not wait for.
+    from opscope.client.connection.session import (
+        Session,  # It imports NumPy, which a cluster's start need not wait for.
+    )
 
     return Session(address, on_close)
 

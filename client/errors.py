@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from opscope.client.cli.exits import CLUSTER_AT_FAULT, USER_AT_FAULT
-
 if TYPE_CHECKING:
     from opscope.client.report.report import Report
-    from opscope.hooks.trace import Trace
+    from opscope.hooks.trace.trace import Trace
+
+# The exit statuses of the `opscope` command.
+CLEAN = 0
+FINDINGS = 1
+USER_AT_FAULT = 2
+CLUSTER_AT_FAULT = 3
+
+
+class UsageError(Exception):
+    """The command line is at fault. The message says what to change."""
 
 
 class OpscopeError(Exception):

@@ -10,20 +10,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opscope.hooks.capturing import capture, pause, resume, step
-    from opscope.hooks.primitive import wrap_primitive
-    from opscope.hooks.trace import Trace
+    from opscope.hooks.recording.primitive import wrap_primitive
+    from opscope.hooks.trace.capturing import capture, pause, resume, step
+    from opscope.hooks.trace.trace import Trace
 
 __all__ = ["Trace", "capture", "pause", "resume", "step", "wrap_primitive"]
 
 # Loaded on first use, so that a process that only needs the codec starts quickly.
-_HOMES = {"Trace": "trace", "wrap_primitive": "primitive"}
+_HOMES = {"Trace": "trace.trace", "wrap_primitive": "recording.primitive"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'capturing')}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'trace.capturing')}"), name)
 
 
 def __dir__() -> list[str]:

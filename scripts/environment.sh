@@ -17,7 +17,7 @@ use_environment() {
     fi
     # One at a time, so that a pinned framework is in place before a range could pick another.
     for requirement in "$@"; do
-        stamp="$folder/.installed-$({ echo "$ROOT $requirement"; cat "$ROOT"/{pyproject.toml,hooks/*.c,hooks/adapters/torch/*.c}; } | cksum | cut -d' ' -f1)"
+        stamp="$folder/.installed-$({ echo "$ROOT $requirement"; cat "$ROOT/pyproject.toml"; find "$ROOT/hooks" -name "*.c" -exec cat {} +; } | cksum | cut -d' ' -f1)"
         [ -e "$stamp" ] && continue
         echo "Installing $requirement" >&2
         case "$requirement" in

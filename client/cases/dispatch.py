@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opscope.client.audit import revived
 from opscope.client.cases.result import Result
 from opscope.client.cases.table import Row
 from opscope.client.client import Client
@@ -25,10 +24,11 @@ from opscope.client.errors import (
     WorkerCrashed,
 )
 from opscope.client.future import RequestFuture
-from opscope.client.packing import Named
+from opscope.client.jobs.audit import revived
 from opscope.client.report.wording import facts
 from opscope.client.request import Request
-from opscope.hooks.finding import Finding
+from opscope.client.shipping.packing import Named
+from opscope.hooks.auditing.results import Finding
 from opscope.worker.cases.case import NO_REFERENCE, TIMEOUT_SIGNAL, Case, Options
 
 _REQUESTS_PER_WORKER = 4

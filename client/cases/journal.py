@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from opscope.broker.address import home
+from opscope.broker.transport.address import home
 from opscope.client.cases.formats import Csv, Json, JUnit
 from opscope.client.cases.result import Result, fingerprint, tally
 from opscope.client.cases.result_file import ResultFile

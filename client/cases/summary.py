@@ -9,8 +9,8 @@ from pathlib import Path
 from rich.text import Text
 
 from opscope.client.cases.result import Result, tally
+from opscope.client.jobs.measure import duration
 from opscope.client.report.wording import count, listing
-from opscope.client.timing import duration
 from opscope.hooks.printable import printable
 
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold magenta", "skip": "yellow"}

@@ -6,11 +6,10 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opscope.client.cli.exits import UsageError
 from opscope.client.cli.filters import add_filter_arguments, filter_options
 from opscope.client.cli.report_files import ReportFiles, add_report_arguments, output_path
 from opscope.client.cli.target import add_target_arguments, connect, target_of
-from opscope.client.errors import OpscopeError
+from opscope.client.errors import OpscopeError, UsageError
 
 if TYPE_CHECKING:
     from opscope.client.report.report import Report

@@ -8,12 +8,12 @@ import shlex
 import sys
 from collections.abc import Callable
 
-from opscope.broker.address import home
 from opscope.broker.logs import log_to
-from opscope.client.cli.exits import CLEAN, UsageError
-from opscope.client.service.access import Listen
-from opscope.client.service.detach import detach
-from opscope.client.service.service import Service, log_file
+from opscope.broker.transport.address import home
+from opscope.client.cluster.service.access import Listen
+from opscope.client.cluster.service.detach import detach
+from opscope.client.cluster.service.service import Service, log_file
+from opscope.client.errors import CLEAN, UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def serve(arguments: argparse.Namespace, start_workers: Callable[[Service], str]
             if service.endpoint:
                 rows["Other hosts"] = f"{service.endpoint}, with a file from `opscope keys add NAME`"
             if metrics:
-                from opscope.client.service.metrics import serve_metrics
+                from opscope.client.cluster.service.metrics import serve_metrics
 
                 server = serve_metrics(service.address, *metrics)
                 rows["Metrics"] = f"http://{metrics.host}:{server.server_port}/metrics"

@@ -11,10 +11,9 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from opscope.client.cli.console import progress
-from opscope.client.cli.exits import CLEAN, USER_AT_FAULT, UsageError
 from opscope.client.cli.filters import add_filter_arguments, filter_options
 from opscope.client.cli.target import add_target_arguments, connect, target_of
-from opscope.client.errors import OpscopeError
+from opscope.client.errors import CLEAN, USER_AT_FAULT, OpscopeError, UsageError
 from opscope.client.request import Request, Script
 from opscope.hooks.printable import printable
 
@@ -27,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from opscope.client.capture import capture
-    from opscope.hooks.filters import Filters
-    from opscope.hooks.trace_writer import check_writable
+    from opscope.client.jobs.capture import capture
+    from opscope.hooks.recording.filters import Filters
+    from opscope.hooks.trace.writer import check_writable
 
     target, filters = target_of(arguments), Filters.of(**filter_options(arguments))
     path = os.path.expanduser(arguments.output)
@@ -80,7 +79,7 @@ def _run_as_rank(target: str | Script, path: str, arguments: argparse.Namespace)
 
 
 def _run_script(path: str) -> int:
-    from opscope.worker.runner import Runner
+    from opscope.worker.execution.runner import Runner
 
     try:
         runpy.run_path(os.path.abspath(path), run_name="__main__")
@@ -92,11 +91,12 @@ def _run_script(path: str) -> int:
 
 
 def _conclude(path: str) -> int:
-    from opscope.hooks import Trace, trace_table
+    from opscope.hooks import Trace
+    from opscope.hooks.trace import table
 
     trace = Trace.load(path)
-    print(f"{trace_table.title(trace)}: {printable(path)}, {decimal(os.path.getsize(path))}")
-    for line in trace_table.note_lines(trace):
+    print(f"{table.title(trace)}: {printable(path)}, {decimal(os.path.getsize(path))}")
+    for line in table.note_lines(trace):
         print(line)
     if not trace:
         raise UsageError("no op was recorded. Check the filters, and that TARGET runs the model.")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from opscope.client.cli.exits import CLEAN, USER_AT_FAULT
 from opscope.client.cli.report_files import ReportFiles, add_report_arguments
+from opscope.client.errors import CLEAN, USER_AT_FAULT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,9 @@ import time
 
 import psutil
 
-from opscope.client.cli.exits import CLEAN, UsageError
-from opscope.client.service import access, lock
-from opscope.client.service.slurm import SlurmJobs
+from opscope.client.cluster.service import access, lock
+from opscope.client.cluster.service.slurm import SlurmJobs
+from opscope.client.errors import CLEAN, UsageError
 
 _PATIENCE_SECONDS = 90  # Longer than the cluster waits for its workers and for scancel.
 

@@ -6,9 +6,9 @@ import argparse
 import shlex
 from pathlib import Path
 
-from opscope.broker.keys import ROLES
-from opscope.client.cli.exits import CLEAN, UsageError
-from opscope.client.service import access
+from opscope.broker.transport.auth import ROLES
+from opscope.client.cluster.service import access
+from opscope.client.errors import CLEAN, UsageError
 from opscope.hooks.printable import printable
 
 

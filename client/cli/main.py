@@ -14,7 +14,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from opscope.client.cli.exits import CLUSTER_AT_FAULT, USER_AT_FAULT, UsageError
+from opscope.client.errors import CLUSTER_AT_FAULT, USER_AT_FAULT, UsageError
 
 COMMANDS = {
     "audit": "run TARGET on a device and name the op that went wrong",

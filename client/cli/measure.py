@@ -8,8 +8,8 @@ import json
 from pathlib import Path
 
 from opscope.client.cli.console import progress
-from opscope.client.cli.exits import CLEAN
 from opscope.client.cli.target import add_target_arguments, connect, target_of
+from opscope.client.errors import CLEAN
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

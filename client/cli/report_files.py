@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opscope.client.cli.exits import CLEAN, FINDINGS, UsageError
+from opscope.client.errors import CLEAN, FINDINGS, UsageError
 from opscope.hooks.printable import printable
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class ReportFiles:
     """Made before the work, so that a wrong path is refused at once. It overwrites none of `inputs`."""
 
     def __init__(self, arguments: argparse.Namespace, inputs: list[str]) -> None:
-        from opscope.client.report.accepted import Accepted
+        from opscope.client.report.baseline import Accepted
 
         self._json: Path | None = arguments.json
         self._html: Path | None = arguments.html

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from opscope.client.cli.console import console
-from opscope.client.cli.exits import CLEAN, UsageError
-from opscope.hooks import trace_table
-from opscope.hooks.record import Record
-from opscope.hooks.trace import Trace
+from opscope.client.errors import CLEAN, UsageError
+from opscope.hooks.ops.record import Record
+from opscope.hooks.trace import table
+from opscope.hooks.trace.trace import Trace
 
 _SAMPLE = 5000  # Columns fit this many rows, so that a vast trace starts to print at once.
 
@@ -33,19 +33,19 @@ def run(arguments: argparse.Namespace) -> int:
     rows = (
         row
         for record in _matching(trace, arguments.pattern)
-        for row in trace_table.rows(record, everything=arguments.verbose)
+        for row in table.rows(record, everything=arguments.verbose)
     )
     sample = list(itertools.islice(rows, _SAMPLE))
     if not sample and arguments.pattern is not None:
         raise UsageError(f"no record of {arguments.file} has a name, op or module like {arguments.pattern!r}")
     out = console()
-    widths = trace_table.widths(sample, keep_all=len(sample) == _SAMPLE)
-    out.print(trace_table.title(trace), soft_wrap=True)
+    widths = table.widths(sample, keep_all=len(sample) == _SAMPLE)
+    out.print(table.title(trace), soft_wrap=True)
     if sample:
-        out.print(trace_table.line(trace_table.HEADINGS, widths), style="bold", soft_wrap=True)
+        out.print(table.line(table.HEADINGS, widths), style="bold", soft_wrap=True)
     for row in itertools.chain(sample, rows):
-        print(trace_table.line(row, widths))
-    for line in trace_table.note_lines(trace):
+        print(table.line(row, widths))
+    for line in table.note_lines(trace):
         out.print(line, style="yellow", soft_wrap=True)
     return CLEAN
 

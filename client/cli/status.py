@@ -9,12 +9,11 @@ from typing import Any
 
 from rich.table import Table
 
-from opscope.broker.address import default_file
-from opscope.broker.connection import ask_status
+from opscope.broker.transport.address import default_file
+from opscope.broker.transport.connection import ask_status
 from opscope.client.cli.console import console
-from opscope.client.cli.exits import CLEAN
 from opscope.client.cli.target import add_address_argument
-from opscope.client.errors import BrokerLost
+from opscope.client.errors import CLEAN, BrokerLost
 from opscope.hooks.printable import printable
 
 

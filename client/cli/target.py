@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from opscope.client.cli.exits import UsageError
+from opscope.client.errors import UsageError
 from opscope.client.request import Script
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def require_file(path: str) -> None:
 def connect(arguments: argparse.Namespace) -> Iterator[Client]:
     """A client of the cluster that the flags ask for. A private one lasts as long as the block."""
     from opscope.client.client import Client
-    from opscope.client.cluster import LocalCluster
+    from opscope.client.cluster.local import LocalCluster
 
     address = arguments.address
     with contextlib.ExitStack() as stack:

@@ -21,8 +21,8 @@ from opscope.client.cases.selection import chosen
 from opscope.client.cases.summary import summary, totals
 from opscope.client.cases.table import Row, read_table
 from opscope.client.cli.console import console, progress
-from opscope.client.cli.exits import CLEAN, FINDINGS, USER_AT_FAULT, UsageError
 from opscope.client.cli.target import add_cluster_arguments, connect
+from opscope.client.errors import CLEAN, FINDINGS, USER_AT_FAULT, UsageError
 from opscope.client.report.wording import count
 from opscope.worker.cases.case import Options
 

@@ -6,9 +6,9 @@ import argparse
 from typing import Any
 
 from opscope.client.cli import broker
-from opscope.client.cli.exits import UsageError
 from opscope.client.cli.worker import add_device_arguments, init_file
-from opscope.client.service.service import Service, log_file
+from opscope.client.cluster.service.service import Service, log_file
+from opscope.client.errors import UsageError
 from opscope.hooks.printable import printable
 from opscope.worker.devices import discover
 

@@ -8,12 +8,12 @@ import socket
 import sys
 from pathlib import Path
 
-from opscope.broker.address import default_file, resolve
 from opscope.broker.logs import log_to
-from opscope.client.cli.exits import CLEAN
+from opscope.broker.transport.address import default_file, resolve
 from opscope.client.cli.target import add_address_argument, require_file
+from opscope.client.errors import CLEAN
 from opscope.worker.devices import discover
-from opscope.worker.supervisor import Supervisor
+from opscope.worker.supervision.supervisor import Supervisor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

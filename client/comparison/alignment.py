@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opscope.client.comparison.side import Side, results_of
-from opscope.hooks.record import FORWARD, Record
+from opscope.hooks.ops.record import FORWARD, Record
 
 Key = Callable[[Side, Record], Hashable]
 

@@ -6,14 +6,14 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 
 from opscope.client.comparison.alignment import align, stand_ins
-from opscope.client.comparison.blame import findings
-from opscope.client.comparison.comparison import Comparison
 from opscope.client.comparison.divergence import excuse_overwritten, judged_pairs
+from opscope.client.comparison.findings import findings
+from opscope.client.comparison.result import Comparison
 from opscope.client.comparison.side import Side
 from opscope.client.report import wording
-from opscope.hooks.collector import fewer_collections
-from opscope.hooks.record import Record
-from opscope.hooks.trace import Trace
+from opscope.hooks.ops.record import Record
+from opscope.hooks.recording.gc_tuning import fewer_collections
+from opscope.hooks.trace.trace import Trace
 
 
 @fewer_collections()

@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from opscope.hooks.dtypes import numpy_dtype
-from opscope.hooks.record import Entry, Summary
+from opscope.hooks.ops.record import Summary, TensorEntry
+from opscope.hooks.tensors.dtypes import numpy_dtype
 
 FLOAT32_EPSILON = 2.0**-23
 _CHUNK = 1 << 18
@@ -43,7 +43,7 @@ class Distance(NamedTuple):
 _SAME = Distance(0.0, 1.0, 1.0, 0.0, 0.0)
 
 
-def distance(a: Entry, b: Entry) -> Distance | None:
+def distance(a: TensorEntry, b: TensorEntry) -> Distance | None:
     """None if the two can't be compared."""
     if [n for n in a.shape if n != 1] != [n for n in b.shape if n != 1]:
         return Distance(math.inf, mismatch=f"has shape {list(a.shape)} in A and {list(b.shape)} in B")

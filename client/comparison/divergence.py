@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from opscope.client.comparison.alignment import loose_ends
-from opscope.client.comparison.growth import (
+from opscope.client.comparison.error_model import (
     SLACK,
     SLACK_AFTER_DIVERGENCE,
     SLACK_FOR_ESTIMATES,
@@ -20,12 +20,12 @@ from opscope.client.comparison.growth import (
     growth,
     is_a,
 )
+from opscope.client.comparison.inherited_error import InheritedError
 from opscope.client.comparison.lineage import Handed, Lineage
 from opscope.client.comparison.operands import VISIBLE, Operand, Operands
 from opscope.client.comparison.side import Side
-from opscope.client.comparison.upstream import Legacy
-from opscope.hooks.judge.op_table import UNINITIALISED
-from opscope.hooks.record import FORWARD, Record
+from opscope.hooks.ops.record import FORWARD, Record
+from opscope.hooks.ops.traits import UNINITIALISED
 
 Status = Literal["agrees", "begins", "inherits", "amplifies", "unchecked"]
 _GAIN_OF_NOISE = 100
@@ -76,15 +76,15 @@ def excuse_overwritten(pairs: Sequence[Pair]) -> None:
             pair.status, pair.result, pair.remark = "unchecked", None, "random, and never used"
 
 
-def _judge(pair: Pair, calls: tuple[Record, Record], results: list[Operand]) -> Legacy:
+def _judge(pair: Pair, calls: tuple[Record, Record], results: list[Operand]) -> InheritedError:
     """Fills in `pair`, and gives what it hands on."""
     a, b, handed = pair.a, pair.b, pair.handed.legacy
     if bool(a.error) != bool(b.error):
         pair.status, pair.remark = "inherits" if handed.origin else "begins", handed.origin
-        return Legacy(math.inf, handed.origin or a.name)
+        return InheritedError(math.inf, handed.origin or a.name)
     if a.phase == FORWARD and is_a(a, "unset"):
         pair.remark = UNINITIALISED
-        return Legacy(unset=True)
+        return InheritedError(unset=True)
     if a.caveat or b.caveat or not results:
         pair.remark = a.caveat or b.caveat or ("raised on both sides" if a.error else "no comparable result")
         return handed
@@ -97,7 +97,7 @@ def _judge(pair: Pair, calls: tuple[Record, Record], results: list[Operand]) -> 
         return handed
     if excess > 1:
         pair.status, pair.result = "begins", result
-        return Legacy(result.distance.error, a.name)
+        return InheritedError(result.distance.error, a.name)
 
     pair.result = result = max(results, key=lambda each: each.distance.error)
     error = result.distance.error
@@ -106,8 +106,8 @@ def _judge(pair: Pair, calls: tuple[Record, Record], results: list[Operand]) -> 
     else:
         pair.status = "amplifies" if error > VISIBLE else "agrees"
     if (handed.origin and error) or any(each.masked for each in results):
-        return Legacy(max(error, handed.error), handed.origin)
-    return Legacy(error)
+        return InheritedError(max(error, handed.error), handed.origin)
+    return InheritedError(error)
 
 
 def _excess(pair: Pair, calls: tuple[Record, Record], result: Operand) -> float:

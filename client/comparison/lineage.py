@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from opscope.client.comparison.growth import (
+from opscope.client.comparison.error_model import (
     SLACK,
     SLACK_AFTER_DIVERGENCE,
     SLACK_FOR_ESTIMATES,
@@ -15,10 +15,10 @@ from opscope.client.comparison.growth import (
     is_float,
     read_by,
 )
+from opscope.client.comparison.inherited_error import InheritedError, Upstream, merged
 from opscope.client.comparison.operands import Operand, Operands
 from opscope.client.comparison.side import Side
-from opscope.client.comparison.upstream import Legacy, Upstream, merged
-from opscope.hooks.record import FORWARD, Entry, Record
+from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 
 _MOST_DRIFT = 0.02
 
@@ -27,14 +27,14 @@ class Stray(NamedTuple):
     """An input that differs by more than whatever made it explains."""
 
     operand: Operand
-    legacy: Legacy
+    legacy: InheritedError
 
 
 @dataclass(slots=True)
 class Handed:
     """The difference that two records were handed. It leaves out their strays' own."""
 
-    legacy: Legacy = field(default_factory=Legacy)
+    legacy: InheritedError = field(default_factory=InheritedError)
     shift: float = 0.0
     peak: float = 0.0
     """With `shift`, the largest among the inputs' distances."""
@@ -57,18 +57,20 @@ class Lineage:
         self._coarsest = SLACK * max(a.coarsest_epsilon(), b.coarsest_epsilon())
         """The error to expect of a forward pass that was not recorded."""
         self._calls: dict[int | None, Handed] = {}
-        self._finished: list[tuple[int, Legacy]] = []
-        self._so_far = Legacy()
+        self._finished: list[tuple[int, InheritedError]] = []
+        self._so_far = InheritedError()
         self._in_first_pass = True
 
     def handed(self, a: Record, b: Record) -> Handed:
         self._in_first_pass &= a.phase == FORWARD and a.step == 0
         handed, legacies = Handed(), []
         if call := self._calls.get(a.forward_id):
-            handed = Handed(Legacy(), call.shift, call.peak, call.call_error, call.reindexed, call.swapped)
+            handed = Handed(
+                InheritedError(), call.shift, call.peak, call.call_error, call.reindexed, call.swapped
+            )
             legacies += [call.legacy, self._a.legacies[self._a.side.call_of(a).id]]
         elif a.phase != FORWARD:
-            legacies.append(merged([self._so_far, Legacy(self._coarsest)]))
+            legacies.append(merged([self._so_far, InheritedError(self._coarsest)]))
             handed.call_error = legacies[0].error
         if a.step and (a.kind == "module" or (a.phase != FORWARD and not call)):  # Its weights are unseen.
             legacies.append(self._unrecorded(0.0))
@@ -89,18 +91,18 @@ class Lineage:
             self._calls[a.id] = handed
         return handed
 
-    def leave(self, a: Record, b: Record, legacy: Legacy) -> None:
+    def leave(self, a: Record, b: Record, legacy: InheritedError) -> None:
         self._a.legacies[a.id] = self._b.legacies[b.id] = legacy
         # Weights that were only just drawn count once an op uses them.
         if not legacy.unset and not (a.changed and is_a(a, "random")):
             self._finished.append((a.id, legacy))
             self._so_far = merged([self._so_far, legacy])
 
-    def _admit(self, operand: Operand, handed: Handed) -> Legacy:
+    def _admit(self, operand: Operand, handed: Handed) -> InheritedError:
         """What one input adds to `handed`: its measured error, if what made it explains that."""
         legacy, apart = self._expected(operand), operand.distance
         if legacy.unset:
-            return Legacy(unset=apart.error > operand.rounding)
+            return InheritedError(unset=apart.error > operand.rounding)
         slack = SLACK_AFTER_DIVERGENCE if legacy.origin else SLACK_FOR_ESTIMATES
         allowed = slack * (legacy.error + operand.rounding)
         if apart.error > allowed and apart.error > allowed * self._gain_of_sum(operand, legacy):
@@ -109,10 +111,10 @@ class Lineage:
         handed.shift, handed.peak = max(handed.shift, apart.shift), max(handed.peak, apart.peak)
         handed.reindexed |= apart.error > 0 and not is_float(operand.a)
         if operand.masked or (legacy.origin and apart.error):
-            return Legacy(max(apart.error, legacy.error), legacy.origin)
-        return Legacy(apart.error)
+            return InheritedError(max(apart.error, legacy.error), legacy.origin)
+        return InheritedError(apart.error)
 
-    def _gain_of_sum(self, operand: Operand, legacy: Legacy) -> float:
+    def _gain_of_sum(self, operand: Operand, legacy: InheritedError) -> float:
         """A gradient that is a sum keeps the absolute errors of its shares, however much they cancel."""
         gain = 1.0
         for side, entry in ((self._a.side, operand.a), (self._b.side, operand.b)):
@@ -124,7 +126,7 @@ class Lineage:
             gain = max(gain, math.sqrt(count), shares / entry.norm)
         return gain
 
-    def _expected(self, operand: Operand) -> Legacy:
+    def _expected(self, operand: Operand) -> InheritedError:
         legacy = merged([self._a.of(operand.a), self._b.of(operand.b)])
         is_made = self._a.side.producers(operand.a) or self._b.side.producers(operand.b)
         is_users_own = self._in_first_pass and (operand.a.requires_grad or not self._so_far.origin)
@@ -132,16 +134,16 @@ class Lineage:
             return legacy
         return merged([legacy, self._unrecorded(operand.rounding)])
 
-    def _unrecorded(self, rounding: float) -> Legacy:
+    def _unrecorded(self, rounding: float) -> InheritedError:
         """For a tensor that may have come from any earlier one, by a way that was not recorded."""
         error = max(self._so_far.error, rounding)
         if not self._in_first_pass:
             # Gradients through a ReLU, and an optimizer's updates, grow noise to about its square root.
             error = max(error, min(math.sqrt(error), _MOST_DRIFT))
-        return Legacy(error, self._so_far.origin)
+        return InheritedError(error, self._so_far.origin)
 
 
-def _largest_share(maker: Record, total: Entry) -> float:
+def _largest_share(maker: Record, total: TensorEntry) -> float:
     """The most that the norm of `maker`'s share of `total` can be."""
     gradients = [entry for entry in maker.grad_inputs if entry]
     alike = [entry for entry in gradients if entry.shape == total.shape]

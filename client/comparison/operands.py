@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opscope.client.comparison.distance import FLOAT32_EPSILON, Distance, distance, limits
 from opscope.client.comparison.side import results_of
-from opscope.hooks.record import FORWARD, Entry, Record
+from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 
 VISIBLE = 0.1
 """An error above this is not called agreement, even if rounding explains it."""
@@ -21,8 +21,8 @@ class Operand(NamedTuple):
     """A tensor that both records took or made."""
 
     position: int
-    a: Entry
-    b: Entry
+    a: TensorEntry
+    b: TensorEntry
     distance: Distance
 
     @property
@@ -43,7 +43,9 @@ class Operands:
     def __init__(self) -> None:
         self._known: dict[object, Distance | None] = {}
 
-    def nearest(self, own: Sequence[Entry | None], others: Sequence[Entry | None]) -> list[Operand]:
+    def nearest(
+        self, own: Sequence[TensorEntry | None], others: Sequence[TensorEntry | None]
+    ) -> list[Operand]:
         """Pairs by position, unless that is far off and another tensor of the shape is much nearer."""
         operands = []
         for position, entry in enumerate(own):
@@ -75,7 +77,9 @@ class Operands:
         can_tell = len(own) == len(others) and not (a.repeats or b.repeats or a.error or b.error)
         return self._in_order(own, others) + (list(_one_sided(own, others)) if can_tell else [])
 
-    def _in_order(self, own: Sequence[Entry | None], others: Sequence[Entry | None]) -> list[Operand]:
+    def _in_order(
+        self, own: Sequence[TensorEntry | None], others: Sequence[TensorEntry | None]
+    ) -> list[Operand]:
         pairs = enumerate(zip(own, others, strict=False))
         return list(filter(None, (self._measured(n, x, y) for n, (x, y) in pairs if x and y)))
 
@@ -87,7 +91,7 @@ class Operands:
         unreturned = (n for n, entry in a.changed.items() if (entry.shape, entry.norm) not in returned)
         return list(filter(None, (self._measured(n, a.changed[n], b.changed[n]) for n in unreturned)))
 
-    def _measured(self, position: int, a: Entry, b: Entry) -> Operand | None:
+    def _measured(self, position: int, a: TensorEntry, b: TensorEntry) -> Operand | None:
         if a.content_id and b.content_id:
             key = a.content_id, a.shape, a.strides, b.content_id, b.shape, b.strides
             if key not in self._known:
@@ -98,7 +102,7 @@ class Operands:
         return apart and Operand(position, a, b, apart)
 
 
-def _one_sided(own: Sequence[Entry | None], others: Sequence[Entry | None]) -> Iterator[Operand]:
+def _one_sided(own: Sequence[TensorEntry | None], others: Sequence[TensorEntry | None]) -> Iterator[Operand]:
     """The gradients that only one side has. The other's counts as zero."""
     for position, (a, b) in enumerate(zip(own, others, strict=True)):
         if not (a and b) and (entry := a or b) and (entry.norm or entry.nan_count or entry.inf_count):

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from opscope.client.comparison.distance import limits
-from opscope.hooks.adapters import adapter, provides
-from opscope.hooks.adapters.naming import Naming
-from opscope.hooks.record import FORWARD, Entry, Record
+from opscope.hooks.frameworks.naming import Naming
+from opscope.hooks.frameworks.registry import adapter, provides
+from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 
 if TYPE_CHECKING:
-    from opscope.hooks.trace import Trace
+    from opscope.hooks.trace.trace import Trace
 
 
-def results_of(record: Record) -> Sequence[Entry | None]:
+def results_of(record: Record) -> Sequence[TensorEntry | None]:
     """What a record made: its outputs, or its inputs' gradients."""
     return record.outputs if record.phase == FORWARD else record.grad_inputs
 
@@ -62,7 +62,7 @@ class Side:
         """The forward record of a backward one, if the trace has it. Otherwise the record itself."""
         return self.find(record.forward_id) or record
 
-    def producers(self, entry: Entry) -> list[Record]:
+    def producers(self, entry: TensorEntry) -> list[Record]:
         return [record for record in map(self.find, entry.producer_ids) if record]
 
     def neighbours(self, record: Record) -> list[Record | None]:

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from opscope.client.report.wording import source_line
-from opscope.hooks.finding import Finding, Verdict
+from opscope.hooks.auditing.results import Finding, Verdict
 
 VERSION = 1
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from opscope.client.report import json_form, wording
-from opscope.client.report.accepted import Accepted
+from opscope.client.report.baseline import Accepted
 from opscope.client.report.view import Row, View
-from opscope.hooks.finding import Finding, Outcome, Unchecked
+from opscope.hooks.auditing.results import Finding, Outcome, Unchecked
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -105,7 +105,7 @@ class Report:
         )
 
     def _page(self) -> str:
-        from opscope.client.report.page import page
+        from opscope.client.report.html_page import page
 
         return page(self._view())
 

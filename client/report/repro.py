@@ -15,12 +15,12 @@ import safetensors.numpy
 
 from opscope.client.report.templating import templates
 from opscope.client.report.wording import describe
-from opscope.hooks.adapters import adapter, provides
-from opscope.hooks.adapters.repro import Repro
-from opscope.hooks.arguments import Constant, Opaque, Slot
-from opscope.hooks.dtypes import name_of
-from opscope.hooks.finding import Finding
-from opscope.hooks.op_call import Array, OpCall
+from opscope.hooks.auditing.results import Finding
+from opscope.hooks.frameworks.registry import adapter, provides
+from opscope.hooks.frameworks.repro import Repro
+from opscope.hooks.ops.arguments import Constant, Opaque, TensorSlot
+from opscope.hooks.ops.call import Array, OpCall
+from opscope.hooks.tensors.dtypes import name_of
 
 Layout = tuple[str, str, tuple[int, ...], tuple[int, ...]]
 
@@ -140,7 +140,7 @@ def _argument_list(template: Any, constants: Mapping[str, str]) -> str:
 
 def _source(value: Any, constants: Mapping[str, str]) -> str:
     """An expression for a template. Whatever text it holds ends up in a literal."""
-    if isinstance(value, Slot):
+    if isinstance(value, TensorSlot):
         return f"inputs[{int(value.index)}]"
     if isinstance(value, Constant):
         if value.kind not in constants or not (value.kind == "device" or value.name.isidentifier()):

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from opscope.client.report import wording
 from opscope.client.report.view import View
-from opscope.hooks.finding import Finding
+from opscope.hooks.auditing.results import Finding
 from opscope.hooks.printable import printable
 
 _STYLES = {"bad": "bold red", "partial": "bold yellow", "good": "bold green"}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from opscope.hooks.finding import Finding, Verdict
+from opscope.hooks.auditing.results import Finding, Verdict
 
 State = Literal["fine", "inherits", "finding", "unchecked", "unmatched"]
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from opscope.hooks.finding import Finding, Unchecked, Verdict
+from opscope.hooks.auditing.results import Finding, Unchecked, Verdict
 from opscope.hooks.printable import printable
 
 _ROLES = {"output": "output {}", "changed": "input {} afterwards", "grad_input": "gradient of input {}"}

@@ -16,9 +16,9 @@ import statistics
 import psutil
 
 from opscope.broker import protocol
-from opscope.broker.address import ipc_endpoint
-from opscope.broker.connection import Connection, ask_status
 from opscope.broker.server import Broker
+from opscope.broker.transport.address import ipc_endpoint
+from opscope.broker.transport.connection import Connection, ask_status
 
 REQUESTS = 10_000
 ROUNDS = 3

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from opscope.broker.connection import ask_status
+from opscope.broker.transport.connection import ask_status
 from opscope.client import BrokerLost, Client, WorkerCrashed
 
 IN_FLIGHT = 8

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from opscope.broker import protocol
-from opscope.broker.connection import Connection
 from opscope.broker.server import Broker
+from opscope.broker.transport.connection import Connection
 
 _numbers = itertools.count()
 

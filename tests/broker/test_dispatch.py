@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from opscope.broker import protocol
 from opscope.broker.dispatch import Dispatch
 from opscope.broker.hosts import Hosts, NotYet
-from opscope.broker.keys import Key
 from opscope.broker.limits import Limits
 from opscope.broker.peers import Peer
+from opscope.broker.transport.auth import Key
 
 NAMES = ["cpu:0", "cpu:1"]
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opscope.broker import payload, protocol
-from opscope.broker.connection import Lost, Rejected
 from opscope.broker.limits import Limits
-from opscope.broker.zmq_link import shared_context
+from opscope.broker.transport.connection import Lost, Rejected
+from opscope.broker.transport.zmq_link import shared_context
 
 DEATH = {"cause": "died", "traceback": "", "signal": "", "exit_code": 1, "failed_starts": 0}
 

@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 
-from opscope.broker.connection import ask_status
+from opscope.broker.transport.connection import ask_status
 from opscope.client import Client, LocalCluster, NoSuchDevice, OpscopeError, Overloaded, RemoteError
 
 pytestmark = pytest.mark.numpy1

@@ -9,7 +9,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from opscope.broker.connection import ask_status
+from opscope.broker.transport.connection import ask_status
 from opscope.client import Client, LocalCluster, Overloaded
 
 pytestmark = pytest.mark.cluster

@@ -66,7 +66,7 @@ def print_for_ever(marker):
 
 def poison():
     """Does to the runner what a device-side assert does to CUDA: every later call fails."""
-    sys.modules["opscope.worker.runner"].Runner.poisoned = lambda self: True
+    sys.modules["opscope.worker.execution.runner"].Runner.poisoned = lambda self: True
     raise RuntimeError("device-side assert triggered")
 
 

@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-from opscope.worker import devices
-from opscope.worker.devices import NO_DEVICE_VISIBLE, discover
+from opscope.hooks import vendors
+from opscope.hooks.vendors import NO_DEVICE_VISIBLE
+from opscope.worker.devices import discover
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +14,7 @@ def host(tmp_path, monkeypatch):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8), raising=False)
-    monkeypatch.setattr(devices.glob, "glob", lambda pattern: list(tmp_path.glob(pattern.lstrip("/"))))
+    monkeypatch.setattr(vendors.glob, "glob", lambda pattern: list(tmp_path.glob(pattern.lstrip("/"))))
 
     def install(tool, listing):
         (tmp_path / tool).write_text(f"#!/bin/sh\necho '{listing}'\n")

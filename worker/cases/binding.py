@@ -12,18 +12,18 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from opscope.hooks.adapters.caller import Caller, Parameter, Signature
-from opscope.hooks.arguments import Constant, Slot, leaves
+from opscope.hooks.frameworks.caller import Caller, Parameter, Signature
+from opscope.hooks.ops.arguments import Constant, TensorSlot, leaves
 from opscope.worker.cases.case import dtype_named
 
-Operand = Slot | list[Slot | None] | None
+Operand = TensorSlot | list[TensorSlot | None] | None
 
 _OUT = "out"
 
 
 @dataclass(slots=True)
 class Binding:
-    """A call's template, as in `opscope.hooks.arguments`."""
+    """A call's template, as in `opscope.hooks.ops.arguments`."""
 
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -64,7 +64,7 @@ def bind_blindly(
 
 
 def positions_in(template: Any) -> list[int]:
-    return [leaf.index for leaf in leaves(template) if isinstance(leaf, Slot)]
+    return [leaf.index for leaf in leaves(template) if isinstance(leaf, TensorSlot)]
 
 
 def _split(operands: Sequence[Operand], outs: Sequence[int]) -> tuple[list[Operand], Any]:
@@ -94,7 +94,7 @@ def _fit(
             value = inputs.pop(0)
         elif inputs and gather and parameter.takes == "tensors":
             value = []
-            while inputs and isinstance(inputs[0], Slot):
+            while inputs and isinstance(inputs[0], TensorSlot):
                 value.append(inputs.pop(0))
         elif parameter.required:
             return None

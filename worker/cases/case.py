@@ -8,7 +8,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import Any
 
-from opscope.hooks.dtypes import numpy_dtype
+from opscope.hooks.tensors.dtypes import numpy_dtype
 
 NO_REFERENCE = "disable"
 TIMEOUT_SIGNAL = signal.SIGALRM

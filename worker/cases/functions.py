@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from opscope.hooks.adapters import FRAMEWORKS, adapter, provides
-from opscope.hooks.adapters.caller import Caller, NotInstalled
-from opscope.hooks.adapters.tensors import Tensors
-from opscope.hooks.arguments import leaves
+from opscope.hooks.frameworks.caller import Caller, NotInstalled
+from opscope.hooks.frameworks.registry import FRAMEWORKS, adapter, provides
+from opscope.hooks.frameworks.tensors import Tensors
+from opscope.hooks.ops.arguments import leaves
 from opscope.worker.cases.case import BadCase
-from opscope.worker.shipped import named
+from opscope.worker.user_code.wire import named
 
 # Nearly every module imports NumPy, so any other framework is the better sign.
 _BY_PRECEDENCE = sorted(FRAMEWORKS, key=lambda framework: framework == "numpy")

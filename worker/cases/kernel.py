@@ -6,19 +6,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from opscope.hooks.adapters import adapter, provides
-from opscope.hooks.adapters.caller import Caller, NoBackward, NotInstalled
-from opscope.hooks.adapters.interceptor import Interceptor
-from opscope.hooks.adapters.tensors import Tensors
-from opscope.hooks.arguments import Constant, fill, leaves
-from opscope.hooks.dtypes import name_of
-from opscope.hooks.op_call import Array, OpCall, Results
+from opscope.hooks.frameworks.caller import Caller, NoBackward, NotInstalled
+from opscope.hooks.frameworks.interceptor import Interceptor
+from opscope.hooks.frameworks.registry import adapter, provides
+from opscope.hooks.frameworks.tensors import Tensors
+from opscope.hooks.ops.arguments import Constant, fill, leaves
+from opscope.hooks.ops.call import Array, OpCall, Results
+from opscope.hooks.tensors.dtypes import name_of
 from opscope.worker.cases.binding import bind, bind_blindly, positions_in
 from opscope.worker.cases.case import Case
 from opscope.worker.cases.functions import find_function, framework_of, is_in_place, op_name, tensors_in
 from opscope.worker.cases.operands import Operands
 from opscope.worker.cases.values import is_inexact
-from opscope.worker.job import Call
+from opscope.worker.jobs.base import Call
 
 
 class Kernel:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from opscope.hooks.adapters import adapter
-from opscope.hooks.adapters.caller import Caller, NotInstalled
-from opscope.hooks.adapters.tensors import Tensors
-from opscope.hooks.arguments import Slot
-from opscope.hooks.dtypes import name_of
-from opscope.hooks.op_call import Array
+from opscope.hooks.frameworks.caller import Caller, NotInstalled
+from opscope.hooks.frameworks.registry import adapter
+from opscope.hooks.frameworks.tensors import Tensors
+from opscope.hooks.ops.arguments import TensorSlot
+from opscope.hooks.ops.call import Array
+from opscope.hooks.tensors.dtypes import name_of
 from opscope.worker.cases.binding import Operand
 from opscope.worker.cases.case import Case, TensorSpec, contiguous_strides
 from opscope.worker.cases.values import make_storage, seed_of, view_of
@@ -60,4 +60,4 @@ class Operands:
             return None
         position = len(self._made)
         self._made.append((entry, make_storage(entry, np.random.default_rng([self.seed, _INPUTS, position]))))
-        return Slot(position, self._framework)
+        return TensorSlot(position, self._framework)

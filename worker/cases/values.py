@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 import psutil
 
-from opscope.hooks.adapters.caller import NotInstalled
-from opscope.hooks.dtypes import numpy_dtype
-from opscope.hooks.op_call import Array
+from opscope.hooks.frameworks.caller import NotInstalled
+from opscope.hooks.ops.call import Array
+from opscope.hooks.tensors.dtypes import numpy_dtype
 from opscope.worker.cases.case import BadCase, TensorSpec
 
 _CHUNK = 1 << 20

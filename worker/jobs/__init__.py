@@ -1,1 +1,1 @@
-"""The job kinds, one module each. See `opscope.worker.job`."""
+"""The job kinds, one module each. See `opscope.worker.jobs.base`."""

@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from opscope.hooks.adapters.tensors import tensors_of
-from opscope.hooks.arguments import leaves
-from opscope.hooks.filters import Filters
-from opscope.hooks.op_call import Array
-from opscope.hooks.record import BACKWARD
-from opscope.hooks.recorder import Recorder
-from opscope.worker.audit.ledger import Ledger
-from opscope.worker.audit.reference import REFERENCE
-from opscope.worker.audit.sink import AuditSink
-from opscope.worker.audit.waiting import Waiting
-from opscope.worker.job import Job
+from opscope.hooks.auditing.findings_log import FindingsLog
+from opscope.hooks.auditing.reference.process import REFERENCE
+from opscope.hooks.auditing.saved_inputs import Waiting
+from opscope.hooks.auditing.sink import AuditSink
+from opscope.hooks.frameworks.tensors import tensors_of
+from opscope.hooks.ops.arguments import leaves
+from opscope.hooks.ops.call import Array
+from opscope.hooks.ops.record import BACKWARD
+from opscope.hooks.recording.filters import Filters
+from opscope.hooks.recording.recorder import Recorder
+from opscope.worker.jobs.base import Job
 
 _BUDGET_MIB = 512
 
@@ -29,7 +29,7 @@ def run(job: Job) -> dict[str, Any]:
     call = job.load()
     REFERENCE.rest()  # A case table may have left its own references there.
     REFERENCE.start()
-    ledger = Ledger(job.emit)
+    ledger = FindingsLog(job.emit)
     waiting = Waiting(int(os.environ.get("OPSCOPE_AUDIT_MEMORY_MIB", _BUDGET_MIB)) << 20)
     sink = AuditSink(ledger, waiting, job.local_device, references, filters.phases)
     if filters.keeps_phase(BACKWARD):  # A backward record is judged from its forward one's inputs.

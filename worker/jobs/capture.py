@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from opscope.hooks.filters import Filters
-from opscope.hooks.recorder import Recorder
-from opscope.hooks.trace_writer import TraceWriter
-from opscope.worker.job import Job
+from opscope.hooks.recording.filters import Filters
+from opscope.hooks.recording.recorder import Recorder
+from opscope.hooks.trace.writer import TraceWriter
+from opscope.worker.jobs.base import Job
 
 
 def run(job: Job) -> Any:

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from opscope.hooks.adapters.caller import NotInstalled
+from opscope.hooks.frameworks.caller import NotInstalled
 from opscope.worker.cases.case import BadCase
-from opscope.worker.cases.examination import Examination
-from opscope.worker.job import Job
+from opscope.worker.cases.runner import Examination
+from opscope.worker.jobs.base import Job
 
 
 def run(job: Job) -> dict[str, Any]:

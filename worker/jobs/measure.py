@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from opscope.worker.job import Job
+from opscope.worker.jobs.base import Job
 from opscope.worker.timing.subject import Subject
 
 

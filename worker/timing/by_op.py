@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from opscope.hooks.record import Record
-from opscope.hooks.recorder import Recorder
-from opscope.hooks.sink import LiveCall, Sink
+from opscope.hooks.ops.record import Record
+from opscope.hooks.recording.recorder import Recorder
+from opscope.hooks.recording.sink import LiveCall, Sink
 from opscope.worker.timing.subject import Subject
 
 _MOST_RUNS = 9

@@ -9,11 +9,11 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from opscope.hooks.adapters import in_use
-from opscope.hooks.adapters.tensors import tensors_of
-from opscope.hooks.adapters.timer import Saved, Timer
-from opscope.worker.job import Call
-from opscope.worker.libraries import is_library
+from opscope.hooks.frameworks.registry import in_use
+from opscope.hooks.frameworks.tensors import tensors_of
+from opscope.hooks.frameworks.timer import Saved, Timer
+from opscope.hooks.libraries import is_library
+from opscope.worker.jobs.base import Call
 
 _ATOMS = (type(None), bool, int, float, str, bytes, type)
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from opscope.hooks.adapters import in_use
-from opscope.hooks.adapters.runtime import Runtime
-from opscope.hooks.adapters.timer import Timer
-from opscope.worker.job import Call
+from opscope.hooks.frameworks.registry import in_use
+from opscope.hooks.frameworks.runtime import Runtime
+from opscope.hooks.frameworks.timer import Timer
+from opscope.worker.jobs.base import Call
 from opscope.worker.timing.inputs import Inputs
 from opscope.worker.timing.sampling import sample
 

@@ -9,8 +9,8 @@ from typing import Any
 import mindspore as ms
 from mindspore.ops.auto_generate import as_strided_op
 
-from opscope.hooks.adapters.caller import Caller, NoBackward
 from opscope.hooks.adapters.mindspore import vjp
+from opscope.hooks.frameworks.caller import Caller, NoBackward
 
 _NO_KERNEL = re.compile(
     r"The kernel \w+ unregistered|Create kernelmod for op \w+ failed|Unsupported op \[\w+\] on"

@@ -15,7 +15,7 @@ import numpy as np
 from mindspore import ops
 
 from opscope.hooks.adapters.mindspore.primitives import settings_of
-from opscope.hooks.adapters.replayer import NO_KERNEL, NoReference
+from opscope.hooks.frameworks.replayer import NO_KERNEL, NoReference
 
 Margins = Sequence[tuple[int, int]]
 """The padding before and after each spatial axis."""

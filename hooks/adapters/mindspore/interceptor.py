@@ -17,19 +17,19 @@ from mindspore.experimental import optim
 from mindspore.graph.api import _pynative_executor as executor
 from numpy.typing import NDArray
 
-from opscope.hooks.adapters.interceptor import Interceptor
-from opscope.hooks.adapters.mindspore import catalog, graph, routes
+from opscope.hooks.adapters.mindspore import autograd, op_catalog, patches
 from opscope.hooks.adapters.mindspore.runtime import ADAPTER as RUNTIME
 from opscope.hooks.adapters.mindspore.runtime import device_of
 from opscope.hooks.adapters.mindspore.tensors import ADAPTER as TENSORS
 from opscope.hooks.adapters.mindspore.tensors import can_have_gradient
-from opscope.hooks.arguments import Constant
-from opscope.hooks.patch import Patch
-from opscope.hooks.record import Entry, memory_order
-from opscope.hooks.recorder import Recorder, running_recorder
+from opscope.hooks.frameworks.interceptor import Interceptor
+from opscope.hooks.ops.arguments import Constant
+from opscope.hooks.ops.record import TensorEntry, memory_order
+from opscope.hooks.recording.patch import Patch
+from opscope.hooks.recording.recorder import Recorder, running_recorder
 
 if TYPE_CHECKING:
-    from opscope.hooks.backward import Backward
+    from opscope.hooks.recording.backward import Backward
 
 
 class MindSporeInterceptor(Interceptor):
@@ -37,10 +37,12 @@ class MindSporeInterceptor(Interceptor):
     tensor_types = (TensorPy,)
     folders = (os.path.dirname(ms.__file__),)
 
-    def describe(self, tensor: Any) -> Entry:
+    def describe(self, tensor: Any) -> TensorEntry:
         dtype = str(TENSORS.dtype_name(tensor.dtype))
         requires_grad = tensor._requires_grad and can_have_gradient(tensor)
-        return Entry(tensor.shape, tuple(tensor.stride()), dtype, device_of(tensor.device), requires_grad)
+        return TensorEntry(
+            tensor.shape, tuple(tensor.stride()), dtype, device_of(tensor.device), requires_grad
+        )
 
     def host_array(self, tensor: Any) -> NDArray[Any] | None:
         if (
@@ -66,32 +68,32 @@ class MindSporeInterceptor(Interceptor):
 
     @contextlib.contextmanager
     def intercept(self, recorder: Recorder) -> Iterator[None]:
-        with routes.REGIONS, routes.OPS:
+        with patches.REGIONS, patches.OPS:
             yield
 
     def works_for(self, recorder: Recorder) -> bool:
-        return routes.in_backward()
+        return patches.in_backward()
 
     def constant(self, value: Any) -> Constant | None:
         name = TENSORS.dtype_name(value)
         return Constant("dtype", name) if name else None
 
     def precision(self, inputs: list[Any]) -> Mapping[str, Any]:
-        lowered = routes.lowered_dtype()
+        lowered = patches.lowered_dtype()
         return {} if lowered is None else {"autocast": TENSORS.dtype_name(lowered)}
 
     def submodules(self, module: Any) -> Iterable[tuple[str, Any]]:
-        is_model = isinstance(module, ms.nn.Cell) and not catalog.is_scaffolding(module)
+        is_model = isinstance(module, ms.nn.Cell) and not op_catalog.is_scaffolding(module)
         return _cells_in(module, "", (module,)) if is_model else ()
 
     def before_call(self, inputs: list[Any], may_write: bool) -> Any:
-        return graph.Inputs(inputs) if executor.requires_grad() else None
+        return autograd.Inputs(inputs) if executor.requires_grad() else None
 
     def watch_backward(self, before: Any, outputs: list[Any], backward: Backward) -> bool:
-        return graph.watch_backward(before, outputs, backward)
+        return autograd.watch_backward(before, outputs, backward)
 
     def in_backward(self) -> bool:
-        return routes.in_backward()
+        return patches.in_backward()
 
     def is_control_flow(self, error: BaseException) -> bool:
         return isinstance(error, _StopRecomputationError)

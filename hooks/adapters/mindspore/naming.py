@@ -1,6 +1,6 @@
 """MindSpore's names for ops that PyTorch calls something else."""
 
-from opscope.hooks.adapters.naming import Naming
+from opscope.hooks.frameworks.naming import Naming
 
 ADAPTER = Naming(
     ops={

@@ -11,7 +11,7 @@ import mindspore as ms
 import numpy as np
 
 from opscope.hooks.adapters.mindspore.tensors import ADAPTER as TENSORS
-from opscope.hooks.op_call import OpCall, Results
+from opscope.hooks.ops.call import OpCall, Results
 
 # MindSpore's float32 exp and tanh are polynomials, off by up to 3e-6 and 1e-4. The judge allows about ten
 # times the noise that it sees.

@@ -15,7 +15,7 @@ from mindspore.ops.auto_generate import pyboost_inner_prim
 
 from opscope.hooks.adapters.mindspore import vjp
 from opscope.hooks.adapters.mindspore.caller import ADAPTER as CALLER
-from opscope.hooks.adapters.mindspore.detours import (
+from opscope.hooks.adapters.mindspore.code_patch import (
     Args,
     Detour,
     Detours,
@@ -23,16 +23,16 @@ from opscope.hooks.adapters.mindspore.detours import (
     Kwargs,
     detour,
 )
+from opscope.hooks.adapters.mindspore.float64_probe import computes_in_float64
 from opscope.hooks.adapters.mindspore.formulas import FORMULAS
 from opscope.hooks.adapters.mindspore.naming import ADAPTER as NAMING
 from opscope.hooks.adapters.mindspore.noise import run_with_noise
 from opscope.hooks.adapters.mindspore.runtime import ADAPTER as RUNTIME
 from opscope.hooks.adapters.mindspore.tensors import ADAPTER as TENSORS
-from opscope.hooks.adapters.mindspore.trust import computes_in_float64
-from opscope.hooks.adapters.replayer import NO_KERNEL, OPAQUE, RANDOM, NoReference, Replayer, named
-from opscope.hooks.arguments import Constant, fill, leaves
-from opscope.hooks.judge.op_table import Traits, traits_of
-from opscope.hooks.op_call import OpCall, Results
+from opscope.hooks.frameworks.replayer import NO_KERNEL, OPAQUE, RANDOM, NoReference, Replayer, named
+from opscope.hooks.ops.arguments import Constant, fill, leaves
+from opscope.hooks.ops.call import OpCall, Results
+from opscope.hooks.ops.traits import Traits, traits_of
 
 IMPRECISE = "float64 kernel computes in float32"
 

@@ -9,7 +9,7 @@ import mindspore as ms
 from mindspore._c_expression import disable_multi_thread
 from mindspore.graph.api import _pynative_executor as executor
 
-from opscope.hooks.adapters.runtime import Runtime
+from opscope.hooks.frameworks.runtime import Runtime
 
 _TARGETS = {"cpu": "CPU", "cuda": "GPU", "npu": "Ascend"}
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from opscope.hooks.adapters.mindspore.primitives import settings_of
 from opscope.hooks.adapters.mindspore.runtime import target_of
-from opscope.hooks.adapters.tensors import Tensors
-from opscope.hooks.dtypes import name_of, numpy_dtype
+from opscope.hooks.frameworks.tensors import Tensors
+from opscope.hooks.tensors.dtypes import name_of, numpy_dtype
 
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")  # MindSpore converts these to and from bytes, but not arrays.
 _DTYPES = {

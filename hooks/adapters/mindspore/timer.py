@@ -9,7 +9,7 @@ from typing import Any
 import mindspore as ms
 
 from opscope.hooks.adapters.mindspore.tensors import ADAPTER as TENSORS
-from opscope.hooks.adapters.timer import Saved, Stopwatch, Timer
+from opscope.hooks.frameworks.timer import Saved, Stopwatch, Timer
 
 _FLUSH_BYTES = 512 << 20
 """More than twice the L2 cache of an Ascend 910."""

@@ -9,8 +9,8 @@ from typing import Any
 import mindspore as ms
 from mindspore.graph.api import _pynative_executor as executor
 
-from opscope.hooks.adapters.caller import NoBackward
 from opscope.hooks.adapters.mindspore.tensors import can_have_gradient
+from opscope.hooks.frameworks.caller import NoBackward
 
 
 def gradients(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from opscope.hooks.adapters.caller import Caller
+from opscope.hooks.frameworks.caller import Caller
 
 
 class NumpyCaller(Caller):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opscope.hooks.adapters.interceptor import Interceptor
-from opscope.hooks.arguments import Constant
-from opscope.hooks.record import Entry
+from opscope.hooks.frameworks.interceptor import Interceptor
+from opscope.hooks.ops.arguments import Constant
+from opscope.hooks.ops.record import TensorEntry
 
 
 class NumpyInterceptor(Interceptor):
@@ -19,9 +19,9 @@ class NumpyInterceptor(Interceptor):
     tensor_types = (np.ndarray,)
     folders = (os.path.dirname(np.__file__),)
 
-    def describe(self, tensor: Any) -> Entry:
+    def describe(self, tensor: Any) -> TensorEntry:
         size = tensor.itemsize or 1
-        return Entry(
+        return TensorEntry(
             tensor.shape, tuple(stride // size for stride in tensor.strides), tensor.dtype.name, "cpu"
         )
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from opscope.hooks.adapters.replayer import RANDOM, NoReference, Replayer, named
-from opscope.hooks.arguments import Constant, fill, leaves
-from opscope.hooks.dtypes import numpy_dtype
-from opscope.hooks.judge.precision import widened
-from opscope.hooks.op_call import OpCall, Results
+from opscope.hooks.auditing.accuracy.precision import widened
+from opscope.hooks.frameworks.replayer import RANDOM, NoReference, Replayer, named
+from opscope.hooks.ops.arguments import Constant, fill, leaves
+from opscope.hooks.ops.call import OpCall, Results
+from opscope.hooks.tensors.dtypes import numpy_dtype
 
 
 class NumpyReplayer(Replayer):

@@ -1,6 +1,6 @@
 """NumPy's words for a standalone script."""
 
-from opscope.hooks.adapters.repro import Repro
+from opscope.hooks.frameworks.repro import Repro
 
 ADAPTER = Repro(
     imports="""\

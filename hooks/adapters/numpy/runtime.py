@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opscope.hooks.adapters.runtime import Runtime
+from opscope.hooks.frameworks.runtime import Runtime
 
 
 class NumpyRuntime(Runtime):

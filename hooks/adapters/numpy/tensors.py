@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opscope.hooks.adapters.tensors import Tensors
-from opscope.hooks.dtypes import name_of, numpy_dtype
+from opscope.hooks.frameworks.tensors import Tensors
+from opscope.hooks.tensors.dtypes import name_of, numpy_dtype
 
 
 class NumpyTensors(Tensors):

@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from opscope.hooks.adapters.timer import Saved, Timer
+from opscope.hooks.frameworks.timer import Saved, Timer
 
 
 class _SavedArray:

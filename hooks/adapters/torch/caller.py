@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from opscope.hooks.adapters.caller import Caller, NoBackward, NotInstalled, Parameter, Signature, Takes
-from opscope.hooks.arguments import Constant
+from opscope.hooks.frameworks.caller import Caller, NoBackward, NotInstalled, Parameter, Signature, Takes
+from opscope.hooks.ops.arguments import Constant
 
 _TAKES: dict[str, Takes] = {
     "Tensor": "tensor",

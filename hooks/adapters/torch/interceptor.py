@@ -17,16 +17,17 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import _StopRecomputationError
 
-from opscope.hooks.adapters.interceptor import Interceptor
-from opscope.hooks.adapters.torch import accelerator, collectives, compiled, graph, mode, patches
-from opscope.hooks.adapters.torch.precision import settings_in_force
-from opscope.hooks.arguments import Constant
-from opscope.hooks.dtypes import numpy_dtype
-from opscope.hooks.layout import Layout, layout_of, memory_at
-from opscope.hooks.patch import Patch
-from opscope.hooks.reader import Read
-from opscope.hooks.record import Entry
-from opscope.hooks.recorder import Recorder, own_recorder
+from opscope.hooks.adapters.torch.capture import autograd, collectives, dynamo, function_mode, patches
+from opscope.hooks.adapters.torch.capture.precision import settings_in_force
+from opscope.hooks.adapters.torch.device import async_read
+from opscope.hooks.frameworks.interceptor import Interceptor
+from opscope.hooks.ops.arguments import Constant
+from opscope.hooks.ops.record import TensorEntry
+from opscope.hooks.recording.patch import Patch
+from opscope.hooks.recording.recorder import Recorder, own_recorder
+from opscope.hooks.recording.tensor_reader import Read
+from opscope.hooks.tensors.dtypes import numpy_dtype
+from opscope.hooks.tensors.layout import Layout, layout_of, memory_at
 
 _STEP_IN_BACKWARD = "an optimizer's step inside a backward pass ends no step; call step() to end one"
 _CONSTANTS = {
@@ -46,7 +47,7 @@ class TorchInterceptor(Interceptor):
     tensor_types = (torch.Tensor,)
     folders = (os.path.dirname(torch.__file__),)
 
-    def describe(self, tensor: Any) -> Entry:
+    def describe(self, tensor: Any) -> TensorEntry:
         shape: tuple[int, ...] = ()
         strides: tuple[int, ...] = ()
         with suppress(RuntimeError):  # A nested or lazy tensor has no shape, and a compressed one no strides.
@@ -55,9 +56,9 @@ class TorchInterceptor(Interceptor):
         if type(tensor) not in _STOCK_TYPES and not all(type(length) is int for length in shape + strides):
             shape, strides = tuple(length if type(length) is int else -1 for length in shape), ()
         device = "cpu" if tensor.is_cpu else str(tensor.device)
-        return Entry(shape, strides, _name(tensor.dtype), device, tensor.requires_grad)
+        return TensorEntry(shape, strides, _name(tensor.dtype), device, tensor.requires_grad)
 
-    def glance(self, tensor: Any) -> tuple[Entry, Layout | None, int]:
+    def describe_fast(self, tensor: Any) -> tuple[TensorEntry, Layout | None, int]:
         if type(tensor) not in _STOCK_TYPES or tensor.is_neg():
             return self.describe(tensor), None, 0
         try:
@@ -68,17 +69,17 @@ class TorchInterceptor(Interceptor):
             return self.describe(tensor), None, 0
         device = "cpu" if tensor.is_cpu else _name(tensor.device)
         return (
-            Entry(layout.shape, layout.strides, layout.dtype, device, tensor.requires_grad),
+            TensorEntry(layout.shape, layout.strides, layout.dtype, device, tensor.requires_grad),
             layout,
             address,
         )
 
     def speed_up(self, read: Read, in_one_pass: Callable[[int, bytes], bytes | None]) -> Read:
         try:
-            from opscope.hooks.adapters.torch.quick_read import read as read_quickly
+            from opscope.hooks.adapters.torch.capture.quick_read import read as read_quickly
         except ImportError:  # It was installed where there is no C compiler.
             return read
-        return functools.partial(read_quickly, (*_STOCK_TYPES, _layout, in_one_pass, Entry, read))
+        return functools.partial(read_quickly, (*_STOCK_TYPES, _layout, in_one_pass, TensorEntry, read))
 
     def host_array(self, tensor: Any) -> NDArray[Any] | None:
         # `.numpy()` is slower, is seen by dispatch modes, and forbids resizing the storage ever after.
@@ -92,7 +93,7 @@ class TorchInterceptor(Interceptor):
         return np.asarray(-array) if tensor.is_neg() else array
 
     def kind_of(self, tensor: Any) -> str:
-        if _has_memory(tensor) and accelerator.is_in_a_graph(tensor):
+        if _has_memory(tensor) and async_read.is_in_a_graph(tensor):
             return "a CUDA graph's"
         if tensor.is_nested or tensor.is_quantized:
             return "nested" if tensor.is_nested else "quantized"
@@ -120,24 +121,26 @@ class TorchInterceptor(Interceptor):
 
         with (
             register_optimizer_step_post_hook(end_step),
-            compiled.step_aside(),
+            dynamo.step_aside(),
             collectives.watch(recorder),
             _SWAP,
         ):
             try:
                 yield
             finally:
-                mode.remove_mode(recorder)  # PyTorch puts it back if it was removed from inside a hook.
+                function_mode.remove_mode(
+                    recorder
+                )  # PyTorch puts it back if it was removed from inside a hook.
 
     @contextmanager
     def intercept(self, recorder: Recorder) -> Iterator[None]:
-        with patches.applied(), mode.intercept(recorder):
+        with patches.applied(), function_mode.intercept(recorder):
             yield
 
     unseen = torch._C.DisableTorchFunction
 
     def works_for(self, recorder: Recorder) -> bool:
-        return mode.has_mode(recorder)
+        return function_mode.has_mode(recorder)
 
     def constant(self, value: Any) -> Constant | None:
         kind = _CONSTANTS.get(type(value))
@@ -150,8 +153,8 @@ class TorchInterceptor(Interceptor):
             return ()
         return _descendants(module, "", {id(module)})
 
-    before_call = staticmethod(graph.before_call)  # type: ignore[assignment]
-    watch_backward = staticmethod(graph.watch_backward)
+    before_call = staticmethod(autograd.before_call)  # type: ignore[assignment]
+    watch_backward = staticmethod(autograd.watch_backward)
 
     def in_backward(self) -> bool:
         return torch._C._current_graph_task_id() >= 0
@@ -163,13 +166,13 @@ class TorchInterceptor(Interceptor):
         return None if tensor.is_inference() else int(tensor._version)
 
     def summarize_on_device(self, tensor: Any, layout: Layout | None) -> Callable[[], bytes | None] | None:
-        return accelerator.summarize(tensor, layout) if layout or _is_on_accelerator(tensor) else None
+        return async_read.summarize(tensor, layout) if layout or _is_on_accelerator(tensor) else None
 
     def copy_from_device(self, tensor: Any) -> Callable[[], NDArray[Any]] | None:
-        return accelerator.copy_to_host(tensor) if _is_on_accelerator(tensor) else None
+        return async_read.copy_to_host(tensor) if _is_on_accelerator(tensor) else None
 
     def versions(self) -> dict[str, str]:
-        return {"torch": str(torch.__version__), **accelerator.versions()}
+        return {"torch": str(torch.__version__), **async_read.versions()}
 
     def rank(self) -> int | None:
         joined = torch.distributed.is_available() and torch.distributed.is_initialized()

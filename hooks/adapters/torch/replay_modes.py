@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opscope.hooks.arguments import leaves
-from opscope.hooks.judge.op_table import traits_of
+from opscope.hooks.ops.arguments import leaves
+from opscope.hooks.ops.traits import traits_of
 
 NOISE_SOURCE = torch.Generator()
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from opscope.hooks.adapters.replayer import NO_KERNEL, OPAQUE, RANDOM, NoReference, Replayer, named
 from opscope.hooks.adapters.torch.replay_modes import NOISE_SOURCE, Noise, WithoutProducts
 from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
-from opscope.hooks.arguments import Constant, Opaque, fill, leaves
-from opscope.hooks.judge.op_table import Traits, traits_of
-from opscope.hooks.op_call import OpCall, Results
+from opscope.hooks.frameworks.replayer import NO_KERNEL, OPAQUE, RANDOM, NoReference, Replayer, named
+from opscope.hooks.ops.arguments import Constant, Opaque, fill, leaves
+from opscope.hooks.ops.call import OpCall, Results
+from opscope.hooks.ops.traits import Traits, traits_of
 
 NO_DROPOUT = 1e-30
 """A probability that drops nothing. With an exact 0, PyTorch would choose another kernel."""

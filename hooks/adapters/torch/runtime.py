@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opscope.hooks.adapters.runtime import Runtime
+from opscope.hooks.frameworks.runtime import Runtime
 
 _C: Any = torch._C
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from opscope.hooks.adapters.tensors import Tensors
-from opscope.hooks.arrays import is_dense
-from opscope.hooks.dtypes import name_of, numpy_dtype
+from opscope.hooks.frameworks.tensors import Tensors
+from opscope.hooks.tensors.arrays import is_dense
+from opscope.hooks.tensors.dtypes import name_of, numpy_dtype
 
 _ALIGNMENT = 64  # As PyTorch allocates. Some kernels round differently on memory that is less aligned.
 _SHARED_NAMES = frozenset(

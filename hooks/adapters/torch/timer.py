@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
-from opscope.hooks.adapters.timer import Saved, Stopwatch, Timer
+from opscope.hooks.frameworks.timer import Saved, Stopwatch, Timer
 
 _FLUSH_BYTES = 256 << 20
 """Several times the L2 cache of any current card."""

@@ -3,8 +3,8 @@ import argparse
 import pytest
 
 from opscope.client import Script
-from opscope.client.cli.exits import UsageError
 from opscope.client.cli.target import target_of
+from opscope.client.errors import UsageError
 
 
 @pytest.fixture(autouse=True)

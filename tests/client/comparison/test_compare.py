@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from opscope.client import compare
 from opscope.hooks import capture, wrap_primitive
-from opscope.hooks.record import Summary
+from opscope.hooks.ops.record import Summary
 
 both_ways = pytest.mark.parametrize("tensors", [True, False], ids=["values", "summaries"])
 

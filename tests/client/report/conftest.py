@@ -3,7 +3,7 @@
 import pytest
 
 from opscope.client import Report
-from opscope.hooks.finding import Finding, Outcome, Verdict, Worst
+from opscope.hooks.auditing.results import Finding, Outcome, Verdict, Worst
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import math
 import pytest
 from rich.console import Console
 
-from opscope.hooks.finding import Unchecked, Verdict, Worst
+from opscope.hooks.auditing.results import Unchecked, Verdict, Worst
 
 pytestmark = pytest.mark.numpy1
 

@@ -9,9 +9,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opscope.hooks.arguments import Constant, Opaque, Slot
-from opscope.hooks.finding import Evidence, Worst
-from opscope.hooks.op_call import OpCall
+from opscope.hooks.auditing.results import Evidence, Worst
+from opscope.hooks.ops.arguments import Constant, Opaque, TensorSlot
+from opscope.hooks.ops.call import OpCall
 
 pytestmark = pytest.mark.numpy1
 
@@ -38,7 +38,7 @@ def finding_in(finding):
 
     def make(function, inputs, expected, *more, kwargs=None, worst=None, kind="wrong", file="", **call):
         framework = "torch" if function.startswith("torch") else "numpy"
-        template = ((*(Slot(n, framework) for n in range(len(inputs))), *more), kwargs or {})
+        template = ((*(TensorSlot(n, framework) for n in range(len(inputs))), *more), kwargs or {})
         called = OpCall(framework, "op", function, template, inputs, **call)
         evidence = Evidence(called, np.asarray(expected), np.array(1e-6))
         return finding(

@@ -1,0 +1,1 @@
+"""Shared memory between a client and the workers on its host."""

@@ -1,0 +1,1 @@
+"""Sockets: where a broker is, who may reach it, and the connection to it."""

@@ -1,0 +1,1 @@
+"""Starts clusters: private ones, and the one that outlives its clients."""

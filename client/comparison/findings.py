@@ -1,0 +1,175 @@
+"""Turns the pairs at which a difference begins into findings.
+
+If an input was already too far apart for whatever made it, the blame moves there: to an op that only one side
+has, or to a tensor that no op made, such as a weight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from opscope.client.comparison.distance import Distance
+from opscope.client.comparison.divergence import Pair
+from opscope.client.comparison.error_model import is_a, read_by
+from opscope.client.comparison.operands import Operand
+from opscope.client.comparison.side import Side, results_of
+from opscope.client.report.wording import figure, place
+from opscope.hooks.auditing.results import Finding, Role, Verdict, Worst, source_around
+from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
+
+_SUBJECTS = {"output": "Output", "changed": "What it writes to input", "grad_input": "The gradient of input"}
+
+
+class _Cause(NamedTuple):
+    record: Record
+    message: str
+    fault: Hashable
+    """The same for the causes that are repeats of one another."""
+
+
+def findings(a: Side, b: Side, pairs: Iterable[Pair]) -> list[Finding]:
+    """In execution order, with the repeats of each folded into it."""
+    first: dict[Hashable, Finding] = {}
+    repeats: dict[Hashable, dict[tuple[str, int], Verdict]] = {}
+    for pair in pairs:
+        if pair.status == "begins":
+            cause = _cause(a, b, pair)
+            if cause.fault not in first:
+                first[cause.fault], repeats[cause.fault] = _finding(a, pair, cause), {}
+            repeats[cause.fault][cause.record.name, cause.record.step] = verdict_of(cause.record)
+    return [replace(finding, repeats=tuple(repeats[fault].values())[1:]) for fault, finding in first.items()]
+
+
+def verdict_of(record: Record, score: float | None = None) -> Verdict:
+    return Verdict(
+        record.name, record.op, record.phase, record.step, record.module, record.file, record.line, score
+    )
+
+
+def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
+    record, partner = pair.a, pair.b
+    own = (record.op, record.phase, record.module_type if record.module else record.line)
+    if pair.result is None:
+        label, error = ("A", record.error) if record.error else ("B", partner.error)
+        return _Cause(record, f"It raised in {label} only: {error}", own)
+    subject = _SUBJECTS[_role(record, pair.result)]
+    effect = f"{subject} {pair.result.position} {_difference(pair.result.distance)}"
+    strays = pair.handed.strays
+    if a.op(record) != b.op(partner):
+        # Two different ops need not take the same tensors, but their weights should be the same.
+        strays = [stray for stray in strays if not stray.legacy.detour]
+        if not strays:
+            return _Cause(record, f"B makes this result with {partner.name} instead. {effect}.", own)
+
+    for (position, entry, other, apart), legacy in strays:
+        taken = f"{'input' if record.phase == FORWARD else 'incoming gradient'} {position}"
+        if legacy.detour:
+            side, extra = legacy.detour
+            message = (
+                f"Only {side.label} runs this op. After it, {taken} of {record.name} {_difference(apart)}."
+            )
+            return _Cause(extra, message, (side.label, extra.op, extra.phase, extra.file, extra.line))
+        message = f"Its {taken}, {entry.dtype}{list(entry.shape)}, already {_difference(apart)}. "
+        if a.has_gaps or b.has_gaps:
+            return _Cause(record, f"{message}Capture without filters to see what made it.", "inputs")
+        if entry.producer and other.producer and any(map(_is_computed, a.producers(entry))):
+            return _Cause(record, message + _provenance(entry, other), own)
+        message += "Check that both runs have the same weights and data."
+        return _Cause(record, message, "inputs")
+
+    handed = pair.handed.legacy.error
+    inputs = f"the inputs differ by {_share(handed)} at most" if handed else "the inputs are the same"
+    message = f"{effect}, though {inputs}."
+    if pair.result.a is pair.result.b and record.phase != FORWARD:
+        message += _why_missing(a.call_of(record), b.call_of(partner), pair.result.position)
+    elif is_a(record, "random"):
+        message += " The op draws random numbers: seed both runs alike, or turn it off."
+    elif record.kind == "module":
+        message += " Its weights and its ops were not recorded: capture at the level of ops to see them."
+    elif record.arguments != partner.arguments and (record.arguments or partner.arguments):
+        message += f" Its other arguments are ({_arguments(record)}) in A and ({_arguments(partner)}) in B."
+    return _Cause(record, message, own)
+
+
+def _role(record: Record, result: Operand) -> Role:
+    if record.phase != FORWARD:
+        return "grad_input"
+    return "output" if result.a in record.outputs else "changed"
+
+
+def _provenance(a: TensorEntry, b: TensorEntry) -> str:
+    counts = len(a.producer_ids), len(b.producer_ids)
+    if counts[0] != counts[1] and a.producer == b.producer:
+        return f"It is the sum of {counts[0]} gradients in A, and of {counts[1]} in B."
+    if a.producer != b.producer:
+        return f"It comes from {a.producer} in A and {b.producer} in B."
+    culprits = "a hook or a write through NumPy" if counts[0] == 1 else "a hook or the adding up of gradients"
+    return f"It comes from {a.producer}, and has since been changed by no op: perhaps by {culprits}."
+
+
+def _why_missing(call_a: Record, call_b: Record, position: int) -> str:
+    for label, call in (("A", call_a), ("B", call_b)):
+        for entry in call.inputs[position : position + 1]:
+            if not entry.requires_grad:
+                source = f", from {entry.producer}," if entry.producer else ""
+                return f" In {label} that input{source} requires no gradient."
+    return ""
+
+
+def _is_computed(record: Record) -> bool:
+    return any(read_by(record)) and not is_a(record, "cast")
+
+
+def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
+    record, message, worst = cause.record, cause.message, None
+    if record is pair.a and (record.file, record.line) != (pair.b.file, pair.b.line):
+        message += f" In B it is at {place(verdict_of(pair.b))}."
+    if record is pair.a and pair.result and pair.result.distance.worst:
+        index, in_a, in_b = pair.result.distance.worst
+        role = _role(record, pair.result)
+        worst = Worst(role, pair.result.position, index, got=in_b, expected=in_a, allowance=0.0)
+    return Finding(
+        record.name,
+        record.op,
+        record.phase,
+        record.step,
+        record.module,
+        record.file,
+        record.line,
+        kind="diverged",
+        message=message,
+        module_type=record.module_type,
+        inputs=_described((a.call_of(record) if record is pair.a else record).inputs),
+        outputs=_described(results_of(record)),
+        worst=worst,
+        # A trace from a stranger must not pull just any file of this host into a report.
+        source=source_around(record.file, record.line) if record.file.endswith(".py") else (),
+    )
+
+
+def _difference(apart: Distance) -> str:
+    if apart.mismatch:
+        return apart.mismatch
+    text = f"differs by {'about ' * apart.estimated}{_share(apart.error)}"
+    if apart.shift > apart.error / 2 and apart.cosine is not None and 1 - apart.cosine < apart.error**2 / 50:
+        return f"{text} (in B it is {apart.scale:.7g} times as large)"
+    if apart.shift < 1e-6 and apart.error > 0.01:
+        return f"{text} but has the same norm, as if its elements were reordered"
+    return text
+
+
+def _share(error: float) -> str:
+    return f"{figure(100 * error)}%" if error >= 1e-4 else f"{error:.1e}"
+
+
+def _arguments(record: Record) -> str:
+    given = record.arguments.items()
+    return ", ".join(f"{key}={value!r}" if isinstance(key, str) else repr(value) for key, value in given)[
+        :200
+    ]
+
+
+def _described(entries: Sequence[TensorEntry | None]) -> tuple[tuple[tuple[int, ...], str], ...]:
+    return tuple((entry.shape, entry.dtype) for entry in entries if entry)

@@ -1,0 +1,102 @@
+"""The methods of a client that run a job kind other than a plain call.
+
+Each kind's module is imported on first use, which keeps a client's start quick.
+"""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from opscope.client.request import Request, Target
+
+if TYPE_CHECKING:
+    from opscope.client.future import RequestFuture
+    from opscope.client.jobs.measure import Timing
+    from opscope.client.report.report import Report
+    from opscope.hooks.auditing.results import Outcome
+    from opscope.hooks.trace.trace import Trace
+
+
+class Jobs(ABC):
+    @abstractmethod
+    def _send(self, request: Request) -> RequestFuture:
+        """Submits a request with this client's device, timeout and retries."""
+
+    def measure(
+        self,
+        target: Target,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        repeats: int | None = None,
+        min_time: float | None = None,
+        output: bool = False,
+        by_op: bool = False,
+    ) -> Timing:
+        """Times `target(*args, **kwargs)` on a device that runs nothing else.
+
+        `repeats` fixes the number of samples, and `min_time` the least seconds to spend on them.
+        `output` returns the first call's result too, and `by_op` shows where the time goes.
+        """
+        from opscope.client.jobs.measure import measure
+
+        request = Request("measure", target, args, kwargs or {})
+        return measure(self._send, request, repeats=repeats, min_time=min_time, output=output, by_op=by_op)
+
+    def capture(
+        self,
+        target: Target,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        tensors: bool = False,
+        path: str | os.PathLike[str] | None = None,
+        ops: str | Iterable[str] | None = None,
+        modules: str | Iterable[str] | None = None,
+        phases: str | Iterable[str] | None = None,
+        level: str = "op",
+        steps: int | Iterable[int] | None = None,
+        ranks: int | Iterable[int] | None = None,
+    ) -> Trace:
+        """Runs `target(*args, **kwargs)` on a device and records every op.
+
+        `tensors` keeps values as well as summaries. With `path`, records go to that file as they arrive.
+        The other arguments are the filters of `opscope.hooks.capture`.
+        """
+        from opscope.client.jobs.capture import capture
+        from opscope.hooks.recording.filters import Filters
+
+        filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
+        request = Request("capture", target, args, kwargs or {})
+        return capture(self._send, request, filters, tensors=tensors, path=path)
+
+    def audit(
+        self,
+        target: Target,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        references: Mapping[str, Callable[..., Any] | str] | None = None,
+        on_progress: Callable[[Outcome], None] | None = None,
+        ops: str | Iterable[str] | None = None,
+        modules: str | Iterable[str] | None = None,
+        phases: str | Iterable[str] | None = None,
+        level: str = "op",
+        steps: int | Iterable[int] | None = None,
+        ranks: int | Iterable[int] | None = None,
+    ) -> Report:
+        """Runs `target(*args, **kwargs)` on a device and judges each op against a float64 replay.
+
+        `references` maps an op's name to a plain version of it: a callable, or `module:function`.
+        `on_progress` is called with the verdicts and findings so far, as they arrive.
+        The other arguments are the filters of `opscope.hooks.capture`.
+        """
+        from opscope.client.jobs.audit import audit
+        from opscope.hooks.recording.filters import Filters
+
+        filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
+        request = Request("audit", target, args, kwargs or {})
+        return audit(self._send, request, filters, references=references or {}, on_progress=on_progress)

@@ -1,0 +1,143 @@
+"""Records collectives where they reach PyTorch's dispatcher.
+
+DistributedDataParallel starts its own from C++, which no function mode sees. Each is waited for, so that its
+record holds what the other ranks sent.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from opscope.hooks.frameworks.interceptor import Op
+from opscope.hooks.recording.patch import Patch
+from opscope.hooks.recording.recorder import Recorder, own_recorder, running_recorder
+
+_NAMES = {
+    "_allgather_base_": "all_gather_into_tensor",
+    "_reduce_scatter_base_": "reduce_scatter_tensor",
+    "allgather_": "all_gather",
+    "allgather_coalesced_": "all_gather_coalesced",
+    "allgather_into_tensor_coalesced_": "all_gather_into_tensor",
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "all_reduce_coalesced",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all_single",
+    "broadcast_": "broadcast",
+    "gather_": "gather",
+    "recv_": "irecv",
+    "recv_any_source_": "irecv",
+    "reduce_": "reduce",
+    "reduce_scatter_": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor",
+    "scatter_": "scatter",
+    "send": "send",
+}
+_NEVER_WAITED_FOR = ("irecv", "send")  # Their peer may be waiting for this rank's next call.
+_REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
+_PATIENCE = 10.0  # Seconds. Ranks may start asynchronous collectives in different orders.
+_UNFINISHED = "an asynchronous collective had not finished when it was recorded; its outputs may be partial"
+_KEY = torch._C.DispatchKey.BackendSelect
+
+_lock = threading.Lock()
+_watchers: set[Recorder] = set()
+_libraries: list[torch.library.Library] = []
+
+
+@contextmanager
+def watch(recorder: Recorder) -> Iterator[None]:
+    if not torch.distributed.is_available():
+        yield
+        return
+    _watchers.add(recorder)
+    try:
+        _register()
+        with _joining():
+            yield
+    finally:
+        with _lock:
+            _watchers.discard(recorder)
+            while _libraries and not _watchers:
+                _libraries.pop()._destroy()
+
+
+@functools.cache
+def _joining() -> Patch:
+    def telling(join: Callable[[Any], None]) -> Callable[[Any], None]:
+        def tell(group: Any) -> None:
+            join(group)
+            if group is not None and (recorder := own_recorder()):
+                _register()
+                recorder.joined(group.rank())
+
+        return tell
+
+    return Patch(torch.distributed.distributed_c10d, "_update_default_pg", telling)
+
+
+def _register() -> None:
+    with _lock:
+        if _libraries or not torch.distributed.is_initialized():
+            return
+        _libraries.append(torch.library.Library("c10d", "IMPL"))
+        for name, public_name in _NAMES.items():
+            if packet := getattr(torch.ops.c10d, name, None):
+                _libraries[0].impl(name, _kernel(packet.default, public_name), _KEY.name, with_keyset=True)
+
+
+def _kernel(overload: Any, name: str) -> Callable[..., Any]:
+    waits = name not in _NEVER_WAITED_FOR
+    writes = (lambda args, _: tree_leaves(args[0])) if waits else None
+    op = Op(name, f"torch.distributed.{name}", "torch", "collective", writes)
+    parameters = [parameter.name for parameter in overload._schema.arguments]
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        results = []
+        given = dict(zip(parameters, args, strict=False))
+
+        def run(*_: Any, **__: Any) -> None:
+            with torch._C.DisableTorchFunction():
+                results.append(overload.redispatch(keys.remove(_KEY), *args))
+                if waits and recorder is not None and seen:
+                    _await(results[0], args[0], given.get("async_op", True), recorder)
+
+        recorder = running_recorder()
+        seen = recorder is not None and recorder.sees_ops()
+        if recorder is not None and seen:
+            tensors = args[: parameters.index("process_group")]
+            recorder.call(op, run, tensors, _settings(given))
+        else:
+            run()
+        return results[0]
+
+    return kernel
+
+
+def _settings(given: dict[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {name: given[name] for name in ("root_rank", "src", "dst") if name in given}
+    if hasattr(given.get("reduce_op"), "op"):  # PyTorch 2.6 does not say which reduction it is.
+        settings["op"] = _REDUCTIONS[given["reduce_op"].op()]
+    return settings
+
+
+def _await(result: Any, tensors: Any, asynchronous: bool, recorder: Recorder) -> None:
+    boxed = result[-1] if isinstance(result, tuple) else result
+    work = None if boxed is None else torch.distributed.Work.unbox(boxed)
+    if work is None:  # It was queued on the current stream.
+        return
+    # On an accelerator, waiting only orders two streams.
+    if asynchronous and all(tensor.is_cpu for tensor in tree_leaves(tensors)):
+        deadline = time.monotonic() + _PATIENCE
+        while not work.is_completed():
+            if time.monotonic() > deadline:
+                recorder.note(_UNFINISHED)
+                return
+            time.sleep(0.0002)
+    work.wait()

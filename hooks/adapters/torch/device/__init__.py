@@ -1,0 +1,1 @@
+"""Reads tensors that are on an accelerator."""

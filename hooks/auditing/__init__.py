@@ -1,0 +1,1 @@
+"""The audit's engine: it has each record judged, and gathers the findings."""

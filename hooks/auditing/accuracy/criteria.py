@@ -1,0 +1,148 @@
+"""The test of one result: exact, by a tolerance that a user stated, or by the judge's own allowance."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+import numpy as np
+
+from opscope.hooks.auditing.accuracy.allowance import Allowance, allowance_for, error_ratios, errors_of
+from opscope.hooks.auditing.accuracy.conditioning import Spread
+from opscope.hooks.auditing.accuracy.error_statistics import Pattern, pattern_of
+from opscope.hooks.auditing.accuracy.pair import Pair
+from opscope.hooks.auditing.accuracy.precision import FLOAT32_EPS, limits_of, widened
+from opscope.hooks.auditing.accuracy.tolerance import Tolerance
+from opscope.hooks.auditing.judgement import Fault
+from opscope.hooks.auditing.results import Evidence
+from opscope.hooks.ops.call import Array, OpCall, Results
+from opscope.hooks.ops.traits import Traits
+
+HIGHEST_SCORE = 1e12
+"""The score of what has no measure, such as a wrong integer or a NaN."""
+_HOPELESS = 20
+
+
+class Trial(ABC):
+    pair: Pair
+    score: float
+    """The error as a multiple of what is allowed."""
+    nonfinite = False
+    """Whether the result holds a NaN or Inf."""
+
+    @abstractmethod
+    def fault(self, call: OpCall) -> Fault:
+        """Explains a score above 1."""
+
+
+class ExactTrial(Trial):
+    def __init__(self, pair: Pair) -> None:
+        self.pair = pair
+        self._differs = np.asarray(pair.got != pair.expected)
+        self.score = math.inf if self._differs.any() else 0.0
+
+    def excuse(self, elements: Array) -> None:
+        self._differs &= ~elements
+        self.score = math.inf if self._differs.any() else 0.0
+
+    def fault(self, call: OpCall) -> Fault:
+        pair = self.pair
+        message = f"{pair.name} must be exact, and differs in {_share(np.count_nonzero(self._differs), pair)}"
+        evidence = Evidence(call, np.where(self._differs, pair.expected, pair.got), np.zeros(()))
+        return Fault("wrong", message, pair.worst(self._differs), evidence=evidence)
+
+
+class _AllowanceTrial(Trial):
+    _allowance: Allowance
+    _spread: Array | None = None
+
+    def fault(self, call: OpCall) -> Fault:
+        pair = self.pair
+        expected = pair.rows(pair.expected)
+        allowed = self._allowance.of(expected, self._spread)
+        ratios = pair.from_rows(
+            error_ratios(pair.rows(pair.got), expected, allowed, self._allowance, pair.dtype)
+        )
+        allowed = np.nan_to_num(pair.from_rows(allowed), posinf=0)
+        worst = pair.worst(ratios, allowed)
+        evidence = Evidence(call, pair.expected, allowed)
+        if math.isfinite(worst.expected) and not math.isfinite(worst.got):
+            where = _share(np.count_nonzero(np.isinf(ratios)), pair)
+            message = f"{pair.name} is NaN or Inf in {where}, though the true value is finite and in range"
+            return Fault("nonfinite", message, worst, evidence=evidence)
+        message = f"{pair.name} is outside its allowance in {_share(np.count_nonzero(ratios > 1), pair)}"
+        return Fault("wrong", message, worst, self.score if self.score < HIGHEST_SCORE else None, evidence)
+
+
+class StatedTrial(_AllowanceTrial):
+    def __init__(self, pair: Pair, tolerance: Tolerance) -> None:
+        self.pair, self._allowance = pair, Allowance.stated(tolerance)
+        self.score, outside, self.nonfinite = errors_of(pair, self._allowance)
+        if 0 < outside <= tolerance.share * pair.got.size:
+            self.score = outside / (tolerance.share * pair.got.size)
+
+
+class RoundedTrial(_AllowanceTrial):
+    def __init__(self, pair: Pair, call: OpCall, traits: Traits, eps: float) -> None:
+        self.pair, self._eps, self._signs = pair, eps, traits.signs and not call.backward
+        self._allowance = allowance_for(call, pair, traits, eps)
+        self._by_pattern = eps > FLOAT32_EPS and not (traits.moves and not call.backward)
+        self._moves: Spread | None = None
+        self._measure()
+        if math.isinf(self.score) and not self._allowance.strict and _is_poisoned(call, traits):
+            self.excuse_nonfinite()
+
+    def excuse_nonfinite(self) -> None:
+        self._allowance = replace(self._allowance, poisoned=True)
+        self._measure()
+
+    def learn(self, jittered: Results) -> None:
+        self._moves = self._moves or Spread(self.pair, self._signs)
+        self._moves.add(jittered)
+
+    def settle(self) -> bool:
+        """Scores again with what it has learnt, and says whether that is final."""
+        assert self._moves
+        self._spread = self._moves.rows()
+        self._measure()
+        replays, errors = len(self._moves.samples), self._errors
+        widespread = errors.outside > max(8, self.pair.got.size / 4) or math.isinf(errors.highest)
+        hopeless = replays >= 4 and widespread and errors.highest > _HOPELESS
+        return self.score <= 1 or hopeless or (replays >= 8 and not errors.outside)
+
+    def fault(self, call: OpCall) -> Fault:
+        if self._errors.outside:
+            fault = super().fault(call)
+            pattern = self._find_pattern()
+            telling = pattern.score > 1 and fault.kind == "wrong"
+            return replace(fault, message=f"{fault.message}, and {pattern.message}") if telling else fault
+        # No element is out by itself, so the evidence is set against what correct rounding gives.
+        pair, limits = self.pair, limits_of(self.pair.dtype)
+        assert limits
+        size = np.nan_to_num(np.abs(pair.expected), posinf=0)
+        allowed = np.maximum(limits.eps / 2 * 2 ** np.floor(np.log2(size)), limits.least)
+        beyond = np.nan_to_num(np.abs(widened(pair.got) - pair.expected) - allowed, nan=-1, posinf=-1)
+        message = f"{pair.name} {self._pattern.message}"
+        return Fault(
+            "wrong", message, pair.worst(beyond, allowed), self.score, Evidence(call, pair.expected, allowed)
+        )
+
+    def _measure(self) -> None:
+        self._errors = errors_of(self.pair, self._allowance, self._spread)
+        self._pattern = self._find_pattern() if self._by_pattern else Pattern(0.0, "")
+        self.score, self.nonfinite = max(self._errors.highest, self._pattern.score), self._errors.nonfinite
+
+    def _find_pattern(self) -> Pattern:
+        return pattern_of(self.pair, self._allowance, self._eps, self._moves.samples if self._moves else ())
+
+
+def _is_poisoned(call: OpCall, traits: Traits) -> bool:
+    """Whether a NaN or Inf went in, other than a mask that the op is meant to take."""
+    arrays = [a for a in (*call.inputs, *(call.grad_outputs or ())) if a is not None and limits_of(a.dtype)]
+    masked = traits.saturates or traits.selects
+    return any((~np.isfinite(a) & ~(masked & (a == -np.inf))).any() for a in arrays)
+
+
+def _share(count: int | np.integer, pair: Pair) -> str:
+    return f"{count:,} of {pair.got.size:,} elements"

@@ -1,0 +1,1 @@
+"""What is amiss with one correct result: a NaN or Inf, or a loss of precision."""

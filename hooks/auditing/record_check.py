@@ -1,0 +1,167 @@
+"""One record, its values and the judge's word on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from opscope.hooks.auditing.accuracy.pair import paired
+from opscope.hooks.auditing.diagnostics.nonfinite_origin import birth_in
+from opscope.hooks.auditing.judgement import Fault, Judgement
+from opscope.hooks.auditing.reference.process import REFERENCE
+from opscope.hooks.auditing.results import Evidence, Finding, source_around
+from opscope.hooks.auditing.saved_inputs import Ticket, Waiting
+from opscope.hooks.auditing.tracking.nonfinite import Taint
+from opscope.hooks.frameworks.registry import adapter
+from opscope.hooks.frameworks.replayer import RANDOM, NoReference, Replayer
+from opscope.hooks.ops.call import Array, OpCall, Results
+from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
+from opscope.hooks.ops.traits import Traits
+
+_LARGEST_EVIDENCE = 256 << 20
+_UNREADABLE = "a tensor has no dense values"
+
+
+@dataclass(slots=True)
+class Forward:
+    """What judging either phase needs to know of a forward call. It holds no values."""
+
+    call: OpCall
+    traits: Traits
+    reference: Callable[..., Any] | None
+    inputs: tuple[tuple[tuple[int, ...], str], ...]
+    """The shape and dtype of each."""
+    taint: Taint
+    tickets: list[Ticket] = field(default_factory=list)
+    used: bool = False
+    """Whether it has had a backward pass."""
+
+
+def call_of(record: Record) -> OpCall:
+    """A forward record's call, still without its inputs."""
+    return OpCall(
+        record.framework,
+        record.op,
+        record.function,
+        (record.args, dict(record.kwargs)),
+        inputs=[],
+        requires_grad=[entry.requires_grad for entry in record.inputs],
+        output_dtypes=[entry.dtype for entry in record.outputs],
+        precision=dict(record.precision),
+        changes=tuple(record.changed),
+        repeats=dict(record.repeats),
+        strides=[entry.strides for entry in record.inputs],
+    )
+
+
+class Examination:
+    def __init__(self, record: Record, forward: Forward, waiting: Waiting, device: str) -> None:
+        self._record, self._forward, self._device = record, forward, device
+        self._call, self._got = forward.call, Results()
+        try:
+            self._read(waiting)
+            self.judgement = self._judge(evidence=False)
+        except NoReference as error:
+            self.judgement = Judgement(reason=error.reason, detail=error.detail)
+
+    def takes_beyond(self, size: float) -> bool:
+        """Whether a finite value larger than `size` goes into the call."""
+        arrays = [
+            array for array in (*self._call.inputs, *(self._call.grad_outputs or ())) if array is not None
+        ]
+        return any((np.isfinite(array) & (np.abs(array).astype(float) > size)).any() for array in arrays)
+
+    def finding(self, part: Literal["fault", "loss"]) -> Finding:
+        """Few judgements become findings, so only those are made again with their tensors."""
+        fault = getattr(self._judge(evidence=True), part) or getattr(self.judgement, part)
+        return self._placed(fault)
+
+    def birth(self) -> Finding | None:
+        """The finding that the record's NaN or Inf would be."""
+        if self.judgement.fault:
+            return self.finding("fault")
+        fault = self.judgement.birth and self._judge(evidence=True).birth
+        if fault is None:  # The op was not replayed, or only moves values.
+            births = (birth_in(self._call, pair) for pair in paired(self._call, self._got, self._got))
+            fault = next(filter(None, births), None)
+        return self._placed(fault) if fault else None
+
+    def _read(self, waiting: Waiting) -> None:
+        record, forward = self._record, self._forward
+        if record.error or record.caveat:
+            raise NoReference(record.caveat or "it raised", record.error or "")
+        if record.phase == FORWARD:
+            returned = {entry.content_id for entry in record.outputs}
+            changed = {
+                n: _value(entry) for n, entry in record.changed.items() if entry.content_id not in returned
+            }
+            self._call = replace(forward.call, inputs=[_value(entry) for entry in record.inputs])
+            self._got = Results(_values(record.outputs), changed)
+            return
+        if len(forward.tickets) < len(forward.inputs):
+            raise NoReference(_UNREADABLE)
+        try:
+            inputs = [waiting.read(ticket) for ticket in forward.tickets]
+        except OSError as error:
+            raise NoReference("its inputs could not be kept", str(error)) from None
+        self._call = replace(
+            forward.call,
+            inputs=inputs,
+            requires_grad=[entry is not None for entry in record.grad_inputs],
+            grad_outputs=_values(record.grad_outputs),
+            grad_strides=[entry.strides if entry else None for entry in record.grad_outputs],
+            repeats=dict(record.repeats),
+        )
+        self._got = Results(_values(record.grad_inputs))
+
+    def _judge(self, evidence: bool) -> Judgement:
+        call, got, traits = self._call, self._got, self._forward.traits
+        if traits.skip:
+            return Judgement(reason=traits.skip)
+        replayer = adapter(call.framework, Replayer)
+        if traits.drops and (steady := replayer.without_dropout(call)):
+            try:
+                call, got = steady, replayer.rerun(steady, self._device)
+            except Exception as error:
+                return Judgement(reason=RANDOM, detail=f"it could not be run again without dropout: {error}")
+        return REFERENCE.judge(call, got, self._forward.reference, evidence=evidence)
+
+    def _placed(self, fault: Fault) -> Finding:
+        record = self._record
+        return Finding(
+            *(record.name, record.op, record.phase, record.step, record.module, record.file, record.line),
+            fault.kind,
+            fault.message,
+            module_type=record.module_type,
+            inputs=self._forward.inputs,
+            outputs=shapes_of((*record.outputs, *record.grad_inputs)),
+            worst=fault.worst,
+            excess=fault.excess,
+            source=source_around(record.file, record.line),
+            evidence=fault.evidence and _sendable(fault.evidence),
+        )
+
+
+def shapes_of(entries: Iterable[TensorEntry | None]) -> tuple[tuple[tuple[int, ...], str], ...]:
+    return tuple((entry.shape, entry.dtype) for entry in entries if entry)
+
+
+def _values(entries: Sequence[TensorEntry | None]) -> list[Array | None]:
+    return [_value(entry) if entry else None for entry in entries]
+
+
+def _value(entry: TensorEntry) -> Array:
+    if (value := entry.value) is None:
+        raise NoReference(_UNREADABLE)
+    return value
+
+
+def _sendable(evidence: Evidence) -> Evidence | None:
+    call = evidence.call
+    arrays = (*call.inputs, *(call.grad_outputs or ()), evidence.expected, evidence.allowance)
+    if sum(array.nbytes for array in arrays if array is not None) > _LARGEST_EVIDENCE:
+        return None
+    return replace(evidence, call=call.mapped(lambda array: array.copy("K")))  # They may map the spill file.

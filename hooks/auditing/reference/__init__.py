@@ -1,0 +1,1 @@
+"""The clean process in which calls are replayed and judged."""

@@ -1,0 +1,54 @@
+"""The reference process: it sees no device and runs no init file, and judges the calls that it is sent."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opscope.hooks.auditing.accuracy.tolerance import Tolerance
+from opscope.hooks.auditing.heap import return_free_memory
+from opscope.hooks.auditing.judge import judge
+from opscope.hooks.auditing.judgement import Judgement
+from opscope.hooks.auditing.reference.pipe import Channel
+from opscope.hooks.frameworks.registry import adapter
+from opscope.hooks.frameworks.replayer import REFERENCE_FAILED, Replayer
+from opscope.hooks.ops.call import OpCall, Results
+
+_load = functools.lru_cache(maxsize=64)(pickle.loads)
+
+
+def main(connection: str, memory: str, *frameworks: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends when its worker does.
+    warnings.simplefilter("ignore")
+    channel = Channel(int(connection), int(memory))
+    for framework in frameworks:
+        with contextlib.suppress(ImportError):  # Each call that needs it will say so.
+            adapter(framework, Replayer)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            request = channel.take_request()
+            if request is None:  # During an audit, this process is set to keep what it frees.
+                return_free_memory()
+            channel.answer(request and _judged(*request))
+
+
+def _judged(
+    call: OpCall, got: Results, function: bytes | None, tolerances: Sequence[Tolerance | None], evidence: bool
+) -> Judgement:
+    try:
+        judgement = judge(call, got, _load(function) if function else None, tolerances)
+    except Exception as error:  # One op that cannot be judged must not end the audit.
+        return Judgement(reason=REFERENCE_FAILED, detail=f"{type(error).__name__}: {error}")
+    # The worker has the call's arrays already.
+    hollow = replace(call, inputs=[], grad_outputs=None)
+    return judgement.with_evidence(lambda found: replace(found, call=hollow) if evidence else None)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

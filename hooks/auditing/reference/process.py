@@ -1,0 +1,127 @@
+"""The worker's end of the reference process, which starts on first use and stays warm between requests."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from opscope.hooks.auditing.accuracy.tolerance import Tolerance
+from opscope.hooks.auditing.judgement import Judgement
+from opscope.hooks.auditing.reference import pickling
+from opscope.hooks.auditing.reference.pipe import Channel, new_memory
+from opscope.hooks.frameworks.registry import FRAMEWORKS
+from opscope.hooks.frameworks.replayer import REFERENCE_FAILED
+from opscope.hooks.ops.call import OpCall, Results
+from opscope.hooks.vendors import NO_DEVICE_VISIBLE
+
+_ENVIRONMENT = {
+    **os.environ,  # Read on import, which comes before the request's code can change it.
+    **NO_DEVICE_VISIBLE,
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+    # Each replay allocates and frees large tensors. Page faults would cost as much as its arithmetic.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+}
+
+
+class Reference:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
+        self._ran_user_code = False
+
+    def start(self) -> Channel:
+        """Returns at once. The process imports the frameworks that this one has, while the caller goes on."""
+        with self._lock:
+            if self._running and self._running[0].poll() is not None:
+                self.stop()
+            self._running = self._running or _spawn()
+            return self._running[1]
+
+    def judge(
+        self,
+        call: OpCall,
+        got: Results,
+        function: Callable[..., Any] | None = None,
+        tolerances: Sequence[Tolerance | None] = (),
+        evidence: bool = False,
+    ) -> Judgement:
+        """As `opscope.hooks.auditing.judge.judge`. Faults come with their tensors only for `evidence`."""
+        try:
+            pickled = pickling.dumps(function) if function else None
+        except Exception as error:
+            return Judgement(reason=REFERENCE_FAILED, detail=f"it cannot be sent to another process: {error}")
+        with self._lock:
+            channel = self.start()
+            self._ran_user_code |= function is not None
+            try:
+                judgement: Judgement = channel.ask((call, got, pickled, tolerances, evidence))
+            except (EOFError, ConnectionError):
+                return Judgement(reason=REFERENCE_FAILED, detail=f"its process {_ending(self.stop())}")
+            except BaseException:
+                self.stop()  # Its answer would be taken for that of the next call.
+                raise
+        return judgement.with_evidence(lambda found: replace(found, call=call))
+
+    def rest(self) -> None:
+        """Ends an audit: frees the memory of its largest op, and keeps its user's code from the next."""
+        with self._lock:
+            if self._ran_user_code:
+                self.stop()
+            elif self._running:
+                with contextlib.suppress(EOFError, ConnectionError):  # The next call starts another.
+                    self._running[1].shrink()
+
+    def stop(self) -> int:
+        """Returns the process's exit status."""
+        with self._lock:
+            if not self._running:
+                return 0
+            (process, channel), self._running, self._ran_user_code = self._running, None, False
+            channel.close()
+            process.kill()
+            return process.wait()
+
+
+def _spawn() -> tuple[subprocess.Popen[bytes], Channel]:
+    ours, theirs = socket.socketpair()
+    memory = new_memory()
+    with ours, theirs:
+        ours.setblocking(True)  # Whatever default timeout the request has set.
+        theirs.setblocking(True)
+        descriptors = theirs.fileno(), memory
+        frameworks = [name for name in FRAMEWORKS if name in sys.modules]
+        process = subprocess.Popen(
+            [
+                sys.executable,
+                "-m",
+                "opscope.hooks.auditing.reference.main",
+                *map(str, descriptors),
+                *frameworks,
+            ],
+            pass_fds=descriptors,
+            env=_ENVIRONMENT,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        return process, Channel(ours.detach(), memory)
+
+
+def _ending(status: int) -> str:
+    return f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+
+
+REFERENCE = Reference()
+atexit.register(REFERENCE.stop)

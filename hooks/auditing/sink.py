@@ -1,0 +1,153 @@
+"""Has each record judged as it arrives, and then forgets it.
+
+The program waits for each verdict. So memory holds one op at a time, beside the inputs that wait for their
+backward pass, and a crash loses nothing that ran before it.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from opscope.hooks.auditing.findings_log import FindingsLog
+from opscope.hooks.auditing.record_check import Examination, Forward, call_of, shapes_of
+from opscope.hooks.auditing.saved_inputs import Waiting
+from opscope.hooks.auditing.tracking.corruption import GARBAGE, Garbage, garbage_explains
+from opscope.hooks.auditing.tracking.latent_loss import Risk, Risks
+from opscope.hooks.auditing.tracking.nonfinite import Nonfinite, Taint
+from opscope.hooks.frameworks.registry import adapter, provides
+from opscope.hooks.frameworks.replayer import OPAQUE, Replayer
+from opscope.hooks.ops.call import Array
+from opscope.hooks.ops.record import BACKWARD, FORWARD, Record
+from opscope.hooks.ops.traits import Traits, plain_name
+from opscope.hooks.recording.sink import LiveCall, Sink
+
+_LOWERED = {"tf32": "TF32", "bf16": "bfloat16"}
+_ENGINES = {"matmul": "matmuls", "conv": "convolutions"}
+
+
+class AuditSink(Sink):
+    values = waits = True
+
+    def __init__(
+        self,
+        ledger: FindingsLog,
+        waiting: Waiting,
+        device: str,
+        references: Mapping[str, Callable[..., Any]],
+        phases: Sequence[str] | None = None,
+    ) -> None:
+        self._ledger, self._waiting, self._device, self._references = ledger, waiting, device, references
+        self._phases = phases or (FORWARD, BACKWARD)
+        self._nonfinite, self._risks, self._garbage = Nonfinite(ledger), Risks(), Garbage()
+        self._forwards: dict[int | None, Forward] = {}
+        self._released: deque[int | None] = deque()
+        self._step = 0
+        self._latest: Record | None = None  # While its values live, the next op's inputs need no new copy.
+        self.ops: set[str] = set()
+        """The names of the ops that ran."""
+        self.device_kinds: set[str] = set()
+        """Where they ran."""
+
+    def before(self, record: Record) -> None:
+        self._ledger.flush(record)
+
+    def release(self, forward_id: int) -> None:
+        self._released.append(forward_id)  # The garbage collector calls this, in the middle of anything.
+
+    def note(self, text: str) -> None:
+        self._ledger.note(text)
+
+    def add(self, record: Record, call: LiveCall | None) -> None:
+        if {entry.device for entry in (*record.outputs, *record.grad_inputs) if entry} == {"meta"}:
+            return  # Nothing was computed.
+        self._latest = record
+        self._forget(record.step)
+        forward = self._forwards.get(record.forward_id) if call is None else self._forward_of(record, call)
+        if forward is None:
+            self._ledger.verdict(record, None, "its forward pass was in an earlier step")
+        elif record.phase in self._phases:
+            forward.used = record.phase == BACKWARD
+            self._conclude(record, forward, Examination(record, forward, self._waiting, self._device))
+        self._ledger.flush(record)
+
+    def finish(self, returned: Callable[[], Iterable[Array]]) -> None:
+        """`returned` gives the tensors that the target returned."""
+        self._nonfinite.finish(returned)
+        self._ledger.flush()
+
+    def _forward_of(self, record: Record, live: LiveCall) -> Forward:
+        call, reference = call_of(record), self._references.get(record.op, live.reference)
+        if record.kind == "collective":
+            traits = Traits(skip="collective")
+        elif not provides(record.framework, Replayer) or (record.kind == "module" and not reference):
+            traits = Traits(skip=OPAQUE)
+        else:
+            traits = adapter(record.framework, Replayer).traits(call)
+            traits = replace(traits, skip="") if reference else traits
+        forward = Forward(
+            call, traits, reference, shapes_of(record.inputs), self._nonfinite.taint_of(record.inputs)
+        )
+        if record.differentiable and BACKWARD in self._phases:
+            values = [
+                (entry.content_id, value) for entry in record.inputs if (value := entry.value) is not None
+            ]
+            forward.tickets = [self._waiting.keep(key, value) for key, value in values]
+            self._forwards[record.id] = forward
+
+        self.ops.add(record.op)
+        self.device_kinds.update(
+            entry.device.partition(":")[0] for entry in (*record.inputs, *record.outputs)
+        )
+        self._note_precision(record, traits)
+        return forward
+
+    def _forget(self, step: int) -> None:
+        if (
+            step > self._step
+        ):  # A program that keeps its losses keeps their graphs, long after their backward.
+            self._step = step
+            self._released.extend([id for id, forward in self._forwards.items() if forward.used])
+        while self._released:
+            if forward := self._forwards.pop(self._released.popleft(), None):
+                for ticket in forward.tickets:
+                    self._waiting.drop(ticket)
+
+    def _conclude(self, record: Record, forward: Forward, examination: Examination) -> None:
+        judgement, op = examination.judgement, plain_name(record.op)
+        takes_garbage = self._garbage.follow(record, judgement.fault)
+        if takes_garbage and garbage_explains(examination):
+            self._ledger.verdict(record, None, GARBAGE)
+            self._nonfinite.disown(record)
+            return
+        verdict = self._ledger.verdict(record, judgement.score, judgement.reason, judgement.detail)
+        # A float16 backward may overflow on its way, and a gradient scaler may be there for it.
+        scalable = record.phase == BACKWARD and "float16" in forward.call.output_dtypes
+        if (fault := judgement.fault) and not (scalable and fault.kind == "nonfinite"):
+            self._ledger.fold(op, verdict, partial(examination.finding, "fault"))
+            self._nonfinite.disown(record)
+            return
+
+        risk = None
+        if (loss := judgement.loss) and not takes_garbage:
+            line = op, record.file, record.line
+            risk = Risk(loss, partial(self._ledger.fold, line, verdict, partial(examination.finding, "loss")))
+        self._risks.follow(record, forward.traits, risk)
+        saved = forward.taint if record.phase == BACKWARD else Taint()
+        self._nonfinite.follow(record, forward.traits, saved, verdict, examination.birth)
+
+    def _note_precision(self, record: Record, traits: Traits) -> None:
+        if dtype := record.precision.get("autocast"):
+            self._ledger.note(
+                f"Autocast to {dtype} was on: each op was judged at the precision that it chose."
+            )
+        for setting, name in _LOWERED.items():
+            if record.precision.get(f"{setting}_{traits.engine}") and "float32" in {
+                e.dtype for e in record.outputs
+            }:
+                self._ledger.note(
+                    f"Float32 {_ENGINES[traits.engine]} were allowed {name}, and were judged at it."
+                )

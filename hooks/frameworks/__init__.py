@@ -1,0 +1,1 @@
+"""What opscope asks of a framework, and the registry that finds the adapter that answers."""

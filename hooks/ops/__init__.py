@@ -1,0 +1,1 @@
+"""What is known of one op: its record, its call and its traits."""

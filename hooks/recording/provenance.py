@@ -1,0 +1,93 @@
+"""Remembers which record made each tensor, and which ones added to its gradient. It keeps no tensor alive."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from opscope.hooks.frameworks.interceptor import Interceptor
+
+_MOST_SHARES = 256  # A parameter whose gradient is never looked at would gather them for ever.
+
+
+class Origin:
+    """One state of a tensor. It outlives the tensor while a backward record may still refer to it."""
+
+    __slots__ = ("ids", "name", "share_ids", "share_name")
+
+    def __init__(self, name: str | None = None, ids: tuple[int, ...] = ()) -> None:
+        self.name, self.ids = name, ids
+        self.share_name: str | None = None
+        self.share_ids: tuple[int, ...] = ()
+
+    def add_share(self, name: str, ids: tuple[int]) -> None:
+        self.share_name, self.share_ids = name, (ids + self.share_ids)[:_MOST_SHARES]
+
+    def take_shares(self) -> tuple[str | None, tuple[int, ...]]:
+        """The producer and the producers' ids of the gradient so far."""
+        shares = self.share_name, self.share_ids
+        self.share_name, self.share_ids = None, ()
+        return shares
+
+
+class _Reference(weakref.ref[Any]):
+    __slots__ = ("key", "origin")
+
+    key: int
+    origin: Origin
+
+
+class _Table:
+    """From an object, by identity, to an origin."""
+
+    def __init__(self) -> None:
+        references: dict[int, _Reference] = {}
+        self.references = references
+        self._forget = lambda reference: references.pop(reference.key, None)
+
+    def set(self, holder: Any, origin: Origin) -> None:
+        try:
+            reference = _Reference(holder, self._forget)
+        except TypeError:  # A NumPy scalar can't be referred to weakly.
+            return
+        reference.key, reference.origin = id(holder), origin
+        self.references[reference.key] = reference
+
+
+class Origins:
+    def __init__(self) -> None:
+        self._tensors = _Table()
+        self._written = _Table()
+        """The latest write to each piece of memory, which all its views have seen."""
+
+    def of(self, interceptor: Interceptor, tensor: Any) -> Origin:
+        reference = self._tensors.references.get(id(tensor))
+        origin = reference.origin if reference is not None else Origin()
+        written = self._written.references
+        write = written.get(id(interceptor.memory(tensor))) if written else None
+        if write is not None and write.origin.ids > origin.ids:
+            origin = write.origin
+        elif reference is None:
+            self._tensors.set(tensor, origin)
+        return origin
+
+    def made(self, tensor: Any, origin: Origin) -> Origin:
+        self._tensors.set(tensor, origin)
+        return origin
+
+    def wrote(self, interceptor: Interceptor, tensor: Any, origin: Origin) -> None:
+        self._tensors.set(tensor, origin)
+        self._written.set(interceptor.memory(tensor), origin)
+
+    def hand_over_gradient(self, tensor: Any, gradient: Any) -> None:
+        """`gradient` is where the framework has added up the shares of `tensor`'s gradient."""
+        reference = self._tensors.references.get(id(tensor))
+        if reference is not None and reference.origin.share_ids:
+            self._tensors.set(gradient, Origin(*reference.origin.take_shares()))
+
+    def forget(self, tensor: Any) -> None:
+        self._tensors.references.pop(id(tensor), None)
+
+    def clear(self) -> None:
+        self._tensors.references.clear()
+        self._written.references.clear()

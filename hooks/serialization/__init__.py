@@ -1,0 +1,1 @@
+"""Values as bytes, and back. Nothing here unpickles."""

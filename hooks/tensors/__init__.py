@@ -1,0 +1,1 @@
+"""Tensors as NumPy arrays: their dtypes, number formats, layouts and summaries."""

@@ -1,0 +1,1 @@
+"""Traces: records that are kept, in memory or in a file."""

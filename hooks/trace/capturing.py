@@ -1,0 +1,92 @@
+"""Captures in this process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO
+
+from opscope.hooks.ops.record import Record
+from opscope.hooks.recording.filters import Filters
+from opscope.hooks.recording.recorder import Recorder, own_recorder
+from opscope.hooks.recording.sink import LiveCall, Sink
+from opscope.hooks.trace.trace import Trace
+from opscope.hooks.trace.writer import TraceWriter, new_file, write_to
+
+
+@contextmanager
+def capture(
+    *,
+    tensors: bool = False,
+    path: str | os.PathLike[str] | None = None,
+    ops: str | Iterable[str] | None = None,
+    modules: str | Iterable[str] | None = None,
+    phases: str | Iterable[str] | None = None,
+    level: str = "op",
+    steps: int | Iterable[int] | None = None,
+    ranks: int | Iterable[int] | None = None,
+) -> Iterator[Trace]:
+    """Records every op that this thread runs inside the block, forward and backward.
+
+        with capture(tensors=True) as trace:
+            model(x).sum().backward()
+        trace["linear.0.backward"].grad_inputs[1].value
+
+    `tensors` keeps values as well as summaries. With `path`, records go to that file instead of memory, and
+    the trace has them once the block has ended. `ops` and `modules` are glob patterns, `phases` is `forward`
+    or `backward`, and `level="module"` records modules instead of ops. `steps` and `ranks` count from 0.
+    """
+    filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
+    records: list[Record] = []
+    trace = Trace(records)
+    with ExitStack() as stack:
+        if path is None:
+            sink: Sink = _InMemory(trace, records, tensors)
+        else:
+            file = stack.enter_context(new_file(path))
+            stack.callback(_open_if_begun, trace, file, os.path.abspath(path))  # After an exception too.
+            sink = stack.enter_context(TraceWriter(write_to(file), values=tensors))
+        trace._recorder = stack.enter_context(Recorder(sink, filters))
+        try:
+            yield trace
+        finally:
+            trace._recorder = None
+
+
+def step() -> None:
+    """As `trace.step()`, for code that has no trace at hand, as on a worker. Outside a capture, nothing."""
+    if recorder := own_recorder():
+        recorder.step()
+
+
+def pause() -> None:
+    """As `trace.pause()`, for code that has no trace at hand. Outside a capture, nothing."""
+    if recorder := own_recorder():
+        recorder.pause()
+
+
+def resume() -> None:
+    """As `trace.resume()`, for code that has no trace at hand. Outside a capture, nothing."""
+    if recorder := own_recorder():
+        recorder.resume()
+
+
+def _open_if_begun(trace: Trace, file: BinaryIO, path: str) -> None:
+    if file.tell():
+        trace._open(path)
+
+
+class _InMemory(Sink):
+    def __init__(self, trace: Trace, records: list[Record], values: bool) -> None:
+        self.values = values
+        self._trace, self._records = trace, records
+
+    def add(self, record: Record, call: LiveCall | None) -> None:
+        self._records.append(record)
+
+    def describe(self, header: Mapping[str, Any]) -> None:
+        self._trace.header = dict(header)
+
+    def note(self, text: str) -> None:
+        self._trace.notes.append(text)

@@ -1,0 +1,148 @@
+"""Takes one case through its checks, in order: forward, repeats, backward, timing."""
+
+from __future__ import annotations
+
+import signal
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from opscope.hooks.auditing.judgement import Fault
+from opscope.hooks.auditing.results import Finding
+from opscope.hooks.frameworks.caller import NoBackward
+from opscope.hooks.frameworks.registry import adapter, provides
+from opscope.hooks.frameworks.replayer import Replayer
+from opscope.hooks.ops.call import OpCall, Results
+from opscope.hooks.ops.record import BACKWARD, FORWARD
+from opscope.hooks.ops.traits import UNINITIALISED, traits_of
+from opscope.hooks.tensors.dtypes import name_of
+from opscope.worker.cases.case import NO_REFERENCE, Case, Options
+from opscope.worker.cases.golden import Yardstick
+from opscope.worker.cases.kernel import Kernel
+from opscope.worker.timing.subject import Subject
+
+_TIMING_SECONDS = 0.03
+
+Run = Callable[[OpCall], tuple[OpCall, Results]]
+
+
+class _Failed(Exception):
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+class Examination:
+    def __init__(self, case: Case, options: Options, device: str) -> None:
+        self._case, self._options, self._device = case, options, device
+        self._kernel = Kernel(case, device)
+        judged = case.reference != NO_REFERENCE
+        self._yardstick = Yardstick(case, self._kernel, options.evidence) if judged else None
+        self._notes: list[str] = [] if judged else ["unchecked: it ran, and golden_api is `disable`"]
+        self._scores: dict[str, float] = {}
+
+    def run(self) -> dict[str, Any]:
+        """The fields of a result. A failure has a `finding` in place of its message."""
+        try:
+            call = self._check(self._kernel.forward, self._without_dropout(self._kernel.op_call()))
+            if self._options.backward and (self._scores or not self._yardstick):
+                self._check_backward(call)
+        except _Failed as failed:
+            return {"status": "fail", "finding": failed.finding, "score": failed.finding.excess}
+        checked = FORWARD in self._scores
+        return {
+            "status": "skip" if self._yardstick and not checked else "pass",
+            "message": "; ".join(self._notes),
+            "unchecked": not checked,
+            "score": max(self._scores.values(), default=None),
+            **(self._time() if self._options.time else {}),
+        }
+
+    def _without_dropout(self, call: OpCall) -> OpCall:
+        if self._case.reference or not provides(call.framework, Replayer):
+            return call
+        if steady := adapter(call.framework, Replayer).without_dropout(call):
+            self._notes.append("checked with its dropout off")
+        return steady or call
+
+    def _check(self, run: Run, planned: OpCall) -> OpCall:
+        with self._time_limit():
+            call, got = run(planned)
+        self._judge(call, got)
+        if self._options.repeat == 1 or traits_of(call.op).skip == UNINITIALISED:
+            return call
+        first = _bits(got)  # A copy, because a kernel may return the same buffer again.
+        for number in range(2, self._options.repeat + 1):
+            with self._time_limit():
+                _, again = run(planned)
+            if _bits(again) != first:
+                self._judge(call, again, f"in run {number}, ")  # A wrong value says more than another one.
+                message = f"run {number} gave other bits than run 1, from the same inputs and seed"
+                raise _Failed(self._finding(call, got, Fault("wrong", message)))
+        return call
+
+    @contextmanager
+    def _time_limit(self) -> Iterator[None]:
+        """With no handler, the alarm ends the worker even if it is stuck in a kernel."""
+        signal.setitimer(signal.ITIMER_REAL, self._options.timeout)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _check_backward(self, call: OpCall) -> None:
+        try:
+            self._check(self._kernel.backward, call)
+        except NoBackward as reason:
+            self._notes.append(f"backward unchecked: {reason}")
+
+    def _judge(self, call: OpCall, got: Results, when: str = "") -> None:
+        if not self._yardstick:
+            return
+        judgement = self._yardstick.judge(call, got)
+        if judgement.fault:
+            raise _Failed(self._finding(call, got, judgement.fault, when))
+        if judgement.score is not None:
+            self._scores[_phase(call)] = judgement.score
+        elif not when:
+            reason = ": ".join(filter(None, (judgement.reason, judgement.detail)))
+            self._notes.append(f"{'backward ' * call.backward}unchecked: {reason}")
+
+    def _finding(self, call: OpCall, got: Results, fault: Fault, when: str = "") -> Finding:
+        inputs, outputs = (
+            tuple((array.shape, name_of(array.dtype)) for array in arrays if array is not None)
+            for arrays in (call.inputs, got.outputs)
+        )
+        return Finding(
+            record=f"{call.op}.0.{_phase(call)}",
+            op=call.op,
+            phase=_phase(call),
+            step=0,
+            module="",
+            file="",
+            line=0,
+            kind=fault.kind,
+            message=when + fault.message,
+            inputs=inputs,
+            outputs=outputs,
+            worst=fault.worst,
+            excess=fault.excess,
+            evidence=fault.evidence,
+        )
+
+    def _time(self) -> dict[str, float]:
+        subject = Subject(self._kernel.call(self._kernel.template), self._device)
+        low, median, high = statistics.quantiles(
+            subject.time(None, _TIMING_SECONDS)["samples"], method="inclusive"
+        )
+        return {"median": median, "iqr": high - low}
+
+
+def _phase(call: OpCall) -> str:
+    return BACKWARD if call.backward else FORWARD
+
+
+def _bits(results: Results) -> list[bytes | None]:
+    return [
+        None if array is None else array.tobytes() for array in (*results.outputs, *results.changed.values())
+    ]

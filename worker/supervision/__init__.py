@@ -1,0 +1,1 @@
+"""Keeps one worker process alive on each device of a host."""
