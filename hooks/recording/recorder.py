@@ -108,7 +108,7 @@ class Recorder:
         self._thread, self._open = get_ident(), True
         if outer := _running.get(self._thread):
             self._attachments.enter_context(
-                outer.suspended("a capture ran inside this one, and took its ops")
+                outer.suspended("a capture or an audit ran inside this one, and took its ops")
             )
         _running[self._thread] = self
         try:
@@ -217,10 +217,10 @@ class Recorder:
                 hidden.discard(thread)
 
     @contextmanager
-    def suspended(self, note: str) -> Iterator[None]:
-        """Inside it, all is as if there were no capture, and the trace has `note` for the gap."""
+    def suspended(self, what: str, advice: str = "") -> Iterator[None]:
+        """Inside it, all is as if there were no capture. The gap is reported as by `unseen`."""
         if self.recording:
-            self.note(note)
+            self.unseen(what, advice)
         self._suspended = True
         self._switch()
         del _running[get_ident()]
@@ -236,10 +236,20 @@ class Recorder:
         for call in [*self.unfinished]:
             call.end_early(error)
 
+    def unseen(self, what: str, advice: str = "") -> None:
+        """Tells the sink, once, of a region that ran unrecorded. An audit with one is incomplete."""
+        with self.lock:
+            if what not in self._notes:
+                self._notes.add(what)
+                self.sink.unseen(what, advice)
+
     def note_thread(self, name: str) -> None:
         if self.recording and "threads" not in self._notes:
             self._notes.add("threads")
-            self.note(f"work ran on other threads, such as {name!r}; ops there are not seen")
+            self.unseen(
+                f"work ran on other threads, such as {name!r}; ops there are not seen",
+                "If that work runs ops, call it on the thread that is being recorded",
+            )
 
     def release(self, forward_id: int) -> None:
         if self._open:
@@ -247,7 +257,10 @@ class Recorder:
 
     def _attach(self, framework: str) -> None:
         if not self.on_own_thread:
-            self.note(f"{framework} was first imported on another thread, so its ops are not seen")
+            self.unseen(
+                f"{framework} was first imported on another thread, so its ops are not seen",
+                f"Import {framework} before that thread starts",
+            )
             return
         interceptor = adapter(framework, Interceptor)
         self.templates.add(interceptor)
@@ -281,7 +294,10 @@ class Recorder:
     def _note_steps_never_reached(self) -> None:
         missed = [step for step in self.filters.steps or () if step > self.step_number]
         if missed:
-            self.note(f"the run ended in step {self.step_number}, before step {min(missed)}")
+            self.unseen(
+                f"the run ended in step {self.step_number}, before step {min(missed)}",
+                "Steps count from 0, and each ends at an optimizer's step or at opscope.hooks.step()",
+            )
 
 
 def _note_once(sink: Sink, lock: threading.RLock, noted: set[str], text: str) -> None:

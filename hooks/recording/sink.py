@@ -73,4 +73,8 @@ class Sink(ABC):
         """A `differentiable` record's graph is gone, so no further backward record can come for it."""
 
     def note(self, text: str) -> None:  # noqa: B027
-        """Something could not be seen, or ran differently under capture. Each text comes once."""
+        """Something ran differently under capture, or is worth knowing. Each text comes once."""
+
+    def unseen(self, what: str, advice: str) -> None:
+        """A region ran that has no records. `advice` says how to get them, if there is a way."""
+        self.note(what)

@@ -133,7 +133,7 @@ OPS = Detours(_op_detours)
 
 def _note_compiled(name: str, how: str) -> None:
     if recorder := running_recorder():
-        recorder.note(f"{name} ran {how}; its ops are not seen")
+        recorder.unseen(f"{name} ran {how}; its ops are not seen", "Run it in PyNative mode, without jit")
 
 
 def _name(function: Any) -> str:

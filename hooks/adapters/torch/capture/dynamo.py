@@ -16,7 +16,7 @@ from opscope.hooks.import_watch import when_imported
 from opscope.hooks.recording.patch import Patch
 from opscope.hooks.recording.recorder import own_recorder
 
-_NOTE = "ops inside torch.compile are not seen"
+_UNSEEN = "ops inside torch.compile are not seen", "Set TORCH_COMPILE_DISABLE=1 to run them eagerly"
 _DYNAMO = "torch._dynamo.eval_frame"
 
 
@@ -65,7 +65,7 @@ def _suspending(set_compiler: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 _region.suspension.close()
         elif compiler is not None and (recorder := own_recorder()):
             _region.frame = sys._getframe(1)
-            _region.suspension.enter_context(recorder.suspended(_NOTE))
+            _region.suspension.enter_context(recorder.suspended(*_UNSEEN))
         return set_compiler(compiler)
 
     return switch

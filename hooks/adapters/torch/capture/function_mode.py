@@ -24,8 +24,14 @@ from opscope.hooks.frameworks.interceptor import Op
 from opscope.hooks.recording.forward import describe_error, record_call
 from opscope.hooks.recording.recorder import Recorder
 
-_SECOND_ORDER = "the ops that differentiate a gradient (create_graph=True) are not seen"
-_NO_FORWARD = "a backward pass is not seen, because its forward pass ran outside the capture"
+_SECOND_ORDER = (
+    "the ops that differentiate a gradient (create_graph=True) are not seen",
+    "torch.autograd.gradgradcheck can check those",
+)
+_NO_FORWARD = (
+    "a backward pass is not seen, because its forward pass ran outside the capture",
+    "Run the forward pass inside it too",
+)
 
 _PASSIVE = Role.PASSIVE  # An enumeration is slow to look into, and most calls are of this kind.
 _STOCK_TYPES = {torch.Tensor, torch.nn.Parameter}
@@ -65,9 +71,9 @@ class Mode(TorchFunctionMode):
             op = Op(function.__name__, f"{function.__module__}.{function.__name__}", "torch")
             return record_call(self.recorder, op, function, args, kwargs)
         if known is Role.BACKWARD and kwargs.get("create_graph"):
-            self.recorder.note(_SECOND_ORDER)
+            self.recorder.unseen(*_SECOND_ORDER)
         if known is Role.BACKWARD and not (self.recorder.step_number or self.recorder.counts):
-            self.recorder.note(_NO_FORWARD)
+            self.recorder.unseen(*_NO_FORWARD)
         try:
             with _stack([Mode(self.recorder, _current_graph_task_id()) if known is Role.BACKWARD else self]):
                 return _undispatched(function)(*args, **kwargs)

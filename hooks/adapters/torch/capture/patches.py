@@ -26,8 +26,8 @@ _FAST_PATH = (
     "capture turns off the fused inference path of nn.MultiheadAttention and nn.TransformerEncoder, "
     "so their results may differ from a plain run's, most at padded positions"
 )
-_SCRIPTED = "ops inside TorchScript are not seen"
-_REPLAYED = "ops inside the replay of a CUDA graph are not seen"
+_SCRIPTED = "ops inside TorchScript are not seen", "Run the Python module or function that it was made from"
+_REPLAYED = "ops inside the replay of a CUDA graph are not seen", "Run the same code without the graph"
 _ESCAPED = (
     "{0} is not seen as an op, nor is its backward: it was called by a name that was bound to {0}.apply "
     "before the capture. Call {0}.apply itself, or give the name to wrap_primitive"
@@ -57,7 +57,7 @@ def _watching_modules(call: Callable[..., Any]) -> Callable[..., Any]:
             return call(module, *args, **kwargs)
         if isinstance(module, _NOTEWORTHY) and recorder.sees_ops():
             if isinstance(module, torch.jit.ScriptModule):
-                recorder.note(_SCRIPTED)
+                recorder.unseen(*_SCRIPTED)
             elif not module.training and torch.backends.mha.get_fastpath_enabled() and _needs_no_grad(module):
                 recorder.note(_FAST_PATH)
         return recorder.call_module(interceptor, module, types.MethodType(call, module), args, kwargs)
@@ -90,16 +90,16 @@ def _noting_escapes(start: Callable[..., None]) -> Callable[..., None]:
         recorder, cls = running_recorder(), getattr(context, "_forward_cls", Function)
         came_through_us = sys._getframe(1).f_code.co_filename.startswith(OWN_FOLDERS)
         if recorder and not came_through_us and not cls.__module__.startswith("torch.") and sees(recorder):
-            recorder.note(_ESCAPED.format(cls.__name__))
+            recorder.unseen(_ESCAPED.format(cls.__name__))
 
     return start_context
 
 
-def _noting(note: str, call: Any) -> Callable[..., Any]:
+def _noting(gap: tuple[str, str], call: Any) -> Callable[..., Any]:
     def call_unseen(program: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder = running_recorder()
         if recorder is not None and recorder.sees_ops():
-            recorder.note(note)
+            recorder.unseen(*gap)
         return call(program, *args, **kwargs)
 
     return call_unseen
