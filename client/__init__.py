@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         RemoteError,
         WorkerCrashed,
     )
+    from opscope.client.in_process import audit
     from opscope.client.jobs.measure import Timing
     from opscope.client.report.report import Report
     from opscope.client.request import Script
@@ -41,6 +42,7 @@ __all__ = [
     "Script",
     "Timing",
     "WorkerCrashed",
+    "audit",
     "compare",
 ]
 
@@ -51,6 +53,7 @@ _HOMES = {
     "Report": "report.report",
     "Script": "request",
     "Timing": "jobs.measure",
+    "audit": "in_process",
     "compare": "comparison.compare",
 }
 

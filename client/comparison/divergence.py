@@ -24,6 +24,7 @@ from opscope.client.comparison.inherited_error import InheritedError
 from opscope.client.comparison.lineage import Handed, Lineage
 from opscope.client.comparison.operands import VISIBLE, Operand, Operands
 from opscope.client.comparison.side import Side
+from opscope.hooks.auditing.gaps import UNUSED_RANDOM
 from opscope.hooks.ops.record import FORWARD, Record
 from opscope.hooks.ops.traits import UNINITIALISED
 
@@ -73,7 +74,7 @@ def excuse_overwritten(pairs: Sequence[Pair]) -> None:
     drawn = [pair for pair in pairs if pair.status == "begins" and pair.a.changed and is_a(pair.a, "random")]
     if {pair.a.name for pair in drawn}.isdisjoint(pair.remark for pair in pairs):
         for pair in drawn:
-            pair.status, pair.result, pair.remark = "unchecked", None, "random, and never used"
+            pair.status, pair.result, pair.remark = "unchecked", None, UNUSED_RANDOM
 
 
 def _judge(pair: Pair, calls: tuple[Record, Record], results: list[Operand]) -> InheritedError:

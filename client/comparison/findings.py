@@ -43,9 +43,7 @@ def findings(a: Side, b: Side, pairs: Iterable[Pair]) -> list[Finding]:
 
 
 def verdict_of(record: Record, score: float | None = None) -> Verdict:
-    return Verdict(
-        record.name, record.op, record.phase, record.step, record.module, record.file, record.line, score
-    )
+    return Verdict.at(record, score)
 
 
 def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
@@ -130,14 +128,8 @@ def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
         index, in_a, in_b = pair.result.distance.worst
         role = _role(record, pair.result)
         worst = Worst(role, pair.result.position, index, got=in_b, expected=in_a, allowance=0.0)
-    return Finding(
-        record.name,
-        record.op,
-        record.phase,
-        record.step,
-        record.module,
-        record.file,
-        record.line,
+    return Finding.at(
+        record,
         kind="diverged",
         message=message,
         module_type=record.module_type,

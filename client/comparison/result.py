@@ -76,10 +76,11 @@ class Comparison(Report):
 
     def _json(self) -> dict[str, Any]:
         shared = super()._json()
+        kept = "complete", "checked", "findings", "notes", "stopped", "unchecked"
         return {
             "a": self._names[0],
             "b": self._names[1],
-            **{key: shared[key] for key in ("checked", "findings", "notes", "stopped", "unchecked")},
+            **{key: shared[key] for key in kept},
             "unmatched": [record._asdict() for record in self.unmatched],
             "records": [record._asdict() for record in self.records],
         }
@@ -112,7 +113,7 @@ class Comparison(Report):
 
     def _rows(self) -> Iterator[Row]:
         rows = list(self._unmatched)
-        for order, (verdict, record) in enumerate(zip(self._verdicts, self.records, strict=True)):
+        for order, (verdict, record) in enumerate(zip(self._outcome.verdicts, self.records, strict=True)):
             state, text = _SHOWN[record.status]
             figures = record.cosine, record.max_abs_error, record.max_rel_error
             rows.append((order, Row(verdict, state, text + self._remarks[order], figures)))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from opscope.client.report.wording import source_line
-from opscope.hooks.auditing.results import Finding, Verdict
+from opscope.hooks.auditing.results import Finding, Location
 
 VERSION = 1
 
@@ -42,8 +42,8 @@ def finding_form(finding: Finding, known: bool) -> dict[str, Any]:
     }
 
 
-def _place(record: Finding | Verdict) -> dict[str, Any]:
-    return {key: getattr(record, key) for key in ("record", "op", "phase", "step", "module", "file", "line")}
+def _place(record: Location) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(Location)}
 
 
 def _strict(value: Any) -> Any:

@@ -11,10 +11,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from opscope.client.report import json_form, wording
+from opscope.client.report import coverage, json_form, wording
 from opscope.client.report.baseline import Accepted
 from opscope.client.report.view import Row, View
 from opscope.hooks.auditing.results import Finding, Outcome, Unchecked
+from opscope.hooks.files import write_text
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -31,19 +32,34 @@ class Report:
     """
 
     def __init__(self, outcome: Outcome, *, stopped: str | None = None) -> None:
+        """The report shares the outcome's lists, so it follows an audit that is still running."""
         self.findings: list[Finding] = outcome.findings
         """The likeliest root cause first, known ones included."""
-        self.checked: int = outcome.checked
-        """How many records were judged."""
         self.unchecked: list[Unchecked] = outcome.unchecked
-        """The others, each with its reason."""
+        """The records that were not judged, each with its reason."""
+        self.unseen: dict[str, str] = outcome.unseen
+        """The regions that ran and have no records, each with advice."""
         self.notes: list[str] = outcome.notes
         self.device: str = outcome.device
         self.stopped = stopped
         """Why the run ended early, if it did."""
-        self._verdicts = outcome.verdicts
-        self._last_op = outcome.last_op
+        self._outcome = outcome
         self._known: frozenset[int] = frozenset()
+
+    @property
+    def checked(self) -> int:
+        """How many records were judged."""
+        return self._outcome.checked
+
+    @property
+    def complete(self) -> bool:
+        """Whether the run ended, no region went unseen, and every op that computes something was judged."""
+        return bool(self.checked) and not (self.stopped or self.unseen or self._outcome.unjudged)
+
+    @property
+    def lost(self) -> list[Unchecked]:
+        """The records that opscope itself failed to judge, as for a full disk or a dead reference process."""
+        return self._outcome.lost
 
     @property
     def new(self) -> list[Finding]:
@@ -61,11 +77,11 @@ class Report:
         return report
 
     def save_json(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(json_form.dumps(self._json()), encoding="utf-8")
+        write_text(path, json_form.dumps(self._json()))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes one page that needs no other file and no network."""
-        Path(path).write_text(self._page(), encoding="utf-8", errors="backslashreplace")
+        write_text(path, self._page())
 
     def save_repros(self, folder: str | os.PathLike[str], *, init: str | None = None) -> list[Path]:
         """Writes a standalone script for each finding, and gives their paths. A note names any that has none.
@@ -115,42 +131,52 @@ class Report:
     def _json(self) -> dict[str, Any]:
         return {
             "device": self.device,
+            "complete": self.complete,
             "stopped": self.stopped,
-            "last_op": self._last_op or None,
+            "last_op": self._outcome.last_op or None,
             "checked": self.checked,
             "findings": [json_form.finding_form(*marked) for marked in self._marked()],
             "notes": self.notes,
+            "unseen": [{"what": what, "advice": advice} for what, advice in self.unseen.items()],
             "unchecked": [asdict(record) for record in self.unchecked],
         }
 
     def _view(self) -> View:
-        remarks = [
-            (f"Not checked ({reason})", wording.tally(record.op for record in records))
-            for reason, records in wording.by_reason(self.unchecked).items()
-        ]
-        remarks += [("Note", note) for note in self.notes]
+        outcome = self._outcome
+        remarks = coverage.gap_remarks(outcome)
+        remarks += [("Note", note) for note in self.notes if note not in self.unseen]
         if self.stopped:
             remarks.append(("Stopped early", self.stopped))
-        if self._last_op:
-            remarks.append(("Last op", self._last_op))
-        scope = f"{self.checked:,} of {wording.count(len(self._verdicts), 'record')} checked"
+        if outcome.last_op:
+            remarks.append(("Last op", outcome.last_op))
+        scope = f"{self.checked:,} of {wording.count(len(outcome.verdicts), 'record')} checked"
+        if self.device:
+            scope += f" on {self.device}"
         return View(
             title="Audit",
-            headline=f"{self._sum_of_findings()}; {scope}{f' on {self.device}' * bool(self.device)}",
-            tone="bad" if self.new else "partial" if self.stopped or not self.checked else "good",
+            headline=f"{self._sum_of_findings()}; {scope}",
+            tone="bad" if self.new else "good" if self.complete else "partial",
             findings=self._marked(),
             remarks=remarks,
             rows=self._rows,
             score="error / allowance",
             limit=1,
+            aside=coverage.quiet_line(outcome),
         )
 
     def _sum_of_findings(self) -> str:
-        if not self.findings and not self.checked:
-            return "No verdict"
         number, noun = len(self.new), "new finding" if self._known else "finding"
         text = wording.count(number, noun) if number else f"No {noun}s"
-        return text + f", {len(self._known):,} known" * bool(self._known) + " so far" * bool(self.stopped)
+        if self._known:
+            text += f", {len(self._known):,} known"
+        if self.stopped:
+            text += " so far"
+        if not self.findings and not self.checked:
+            text = "No verdict"
+        if self.complete:
+            return text
+        gaps = coverage.gaps_in_short(self._outcome)
+        return f"{text}, incomplete ({gaps})" if gaps else f"{text}, incomplete"
 
     def _rows(self) -> Iterator[Row]:
         reasons = {
@@ -162,7 +188,7 @@ class Report:
             for number, finding in enumerate(self.findings, 1)
             for record in wording.records_of(finding)
         }
-        for verdict in self._verdicts:
+        for verdict in self._outcome.verdicts:
             if remark := blamed.get((verdict.record, verdict.step)):
                 yield Row(verdict, "finding", remark)
             elif verdict.score is None:

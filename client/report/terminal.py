@@ -22,7 +22,7 @@ def verdict(view: View) -> list[Text]:
     lines: list[Text] = []
     new_first = sorted(enumerate(view.findings, 1), key=lambda item: item[1][1])
     for shown, (number, (finding, known)) in enumerate(new_first[:_MOST]):
-        kind = (f"{finding.kind}{' (known)' * known}", "bold yellow" if known else "bold red")
+        kind = (f"{finding.kind} (known)", "bold yellow") if known else (finding.kind, "bold red")
         heading = _line(f"{number}. ", kind, ": ", (wording.title(finding), "bold"))
         if known or shown >= _IN_FULL:
             lines.append(heading + _line("  ", (wording.place(finding), "cyan")))
@@ -30,6 +30,8 @@ def verdict(view: View) -> list[Text]:
             lines += [heading, *_details(finding), Text()]
     if len(new_first) > _MOST:
         lines.append(_line(f"... and {wording.count(len(new_first) - _MOST, 'more finding')}, in the JSON"))
+    if view.aside:
+        lines.append(_line((view.aside, "dim")))
     lines += [_line((f"{label}: ", "yellow"), text) for label, text in view.remarks]
     return [*lines, _line((view.headline, _STYLES[view.tone]))]
 

@@ -37,3 +37,5 @@ class View:
     """The score above which a record is at fault, if there is one for all."""
     figures: Sequence[str] = ()
     """The names of each row's figures."""
+    aside: str = ""
+    """A quiet line on what is nothing to worry about."""

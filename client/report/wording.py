@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from opscope.hooks.auditing.results import Finding, Unchecked, Verdict
+from opscope.hooks.auditing.results import Finding, Location, Unchecked
 from opscope.hooks.printable import printable
 
 _ROLES = {"output": "output {}", "changed": "input {} afterwards", "grad_input": "gradient of input {}"}
@@ -15,7 +15,7 @@ _LISTED = 4
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def figure(value: float) -> str:
@@ -39,11 +39,11 @@ def by_reason(unchecked: Iterable[Unchecked]) -> dict[str, list[Unchecked]]:
     return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
 
 
-def records_of(finding: Finding) -> list[Finding | Verdict]:
+def records_of(finding: Finding) -> list[Location]:
     return [finding, *finding.repeats]
 
 
-def title(record: Finding | Verdict) -> str:
+def title(record: Location) -> str:
     """The record, its module and its step."""
     text = record.record + (f" in {record.module}" if record.module else "")
     if isinstance(record, Finding) and record.module and record.module_type:
@@ -51,7 +51,7 @@ def title(record: Finding | Verdict) -> str:
     return text + (f", step {record.step}" if record.step else "")
 
 
-def place(record: Finding | Verdict) -> str:
+def place(record: Location) -> str:
     """`file:line`, from the working directory if the file is under it."""
     path = Path(record.file)
     if path.is_relative_to(os.getcwd()):
@@ -78,7 +78,8 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
             listing([f"{dtype}{list(shape)}" for shape, dtype in tensors]) or "none"
             for tensors in (finding.inputs, finding.outputs)
         )
-        rows.append(("tensors", f"{taken} -> {'gradients ' * (finding.phase == 'backward')}{given}"))
+        arrow = "-> gradients" if finding.phase == "backward" else "->"
+        rows.append(("tensors", f"{taken} {arrow} {given}"))
     if worst := finding.worst:
         got, expected = _told_apart(worst.got, worst.expected)
         values = (

@@ -1,15 +1,35 @@
-"""An audit's verdicts and findings, on their way to the client. Only the findings are kept here."""
+"""An audit's verdicts and findings as a stream of updates, and the outcome that those add up to.
+
+The two ends may be in different processes. The writing end keeps next to nothing, so a crash loses nothing.
+"""
 
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 
-from opscope.hooks.auditing.results import Finding, Unchecked, Update, Verdict
+from opscope.hooks.auditing.results import Finding, Outcome, Unchecked, Verdict
 from opscope.hooks.ops.record import Record
 
 _MARGINAL = 1.5
 """A result that is wrong by less than this many allowances seldom explains anything else."""
+
+
+@dataclass(slots=True)
+class Update:
+    """What has changed in an `Outcome`. Findings go by a number, since a later op may clear one."""
+
+    verdicts: list[Verdict] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unseen: dict[str, str] = field(default_factory=dict)
+    findings: dict[int, Finding] = field(default_factory=dict)
+    repeats: list[tuple[int, Verdict]] = field(default_factory=list)
+    standing: list[int] | None = None
+    """The findings that hold now, in order. None if they are the same as before."""
+    last_op: str = ""
 
 
 class FindingsLog:
@@ -20,20 +40,25 @@ class FindingsLog:
         self._standing: dict[int, bool] = {}  # Whether each is marginal.
         self._folded: dict[Hashable, int] = {}
         self._notes: set[str] = set()
+        self.checked = 0
 
     def verdict(self, record: Record, score: float | None, reason: str = "", detail: str = "") -> Verdict:
-        verdict = Verdict(
-            record.name, record.op, record.phase, record.step, record.module, record.file, record.line, score
-        )
+        verdict = Verdict.at(record, score)
         self._update.verdicts.append(verdict)
         if score is None:
             self._update.unchecked.append(Unchecked(record.name, record.op, reason, detail))
+        else:
+            self.checked += 1
         return verdict
 
     def note(self, text: str) -> None:
         if text not in self._notes:
             self._notes.add(text)
             self._update.notes.append(text)
+
+    def unseen(self, what: str, advice: str) -> None:
+        self.note(what)
+        self._update.unseen[what] = advice
 
     def fold(self, key: Hashable, verdict: Verdict, finding: Callable[[], Finding]) -> None:
         """Reports a finding the first time that `key` is met, and `verdict` as a repeat of it afterwards."""
@@ -67,3 +92,35 @@ class FindingsLog:
     def _reorder(self) -> None:
         """Each op is judged from its own inputs, so no finding is the victim of a later one."""
         self._update.standing = sorted(self._standing, key=lambda number: (self._standing[number], number))
+
+
+class OutcomeBuilder:
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.outcome = Outcome()
+        """It grows in place. Its findings do not list their repeats yet."""
+        self._findings: dict[int, Finding] = {}
+        self._repeats: dict[int, list[Verdict]] = defaultdict(list)
+
+    def apply(self, update: Update) -> None:
+        outcome = self.outcome
+        outcome.verdicts += update.verdicts
+        outcome.unchecked += update.unchecked
+        outcome.notes += update.notes
+        outcome.unseen |= update.unseen
+        outcome.last_op = update.last_op or outcome.last_op
+        for number, verdict in update.repeats:
+            self._repeats[number].append(verdict)
+        if update.standing is not None:
+            known = self._findings | update.findings
+            self._findings = {number: known[number] for number in update.standing}
+            outcome.findings[:] = self._findings.values()
+
+    def finish(self) -> Outcome:
+        """Gives each finding its repeats."""
+        self.outcome.findings[:] = [
+            replace(finding, repeats=tuple(self._repeats[n])) for n, finding in self._findings.items()
+        ]
+        return self.outcome

@@ -38,7 +38,7 @@ from opscope.hooks.auditing.judgement import Fault, Judgement
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import NO_KERNEL, REFERENCE_FAILED, NoReference, Replayer
 from opscope.hooks.ops.call import Array, OpCall, Results
-from opscope.hooks.ops.traits import NOT_UNIQUE
+from opscope.hooks.ops.traits import NOT_UNIQUE, Traits
 
 
 def judge(
@@ -46,17 +46,17 @@ def judge(
     got: Results,
     function: Callable[..., Any] | None = None,
     tolerances: Sequence[Tolerance | None] = (),
+    traits: Traits | None = None,
 ) -> Judgement:
     """Judges `got`, which the device gave for `call`.
 
     The reference is `function`, or else the framework's own function that the call names. `tolerances`
-    replace the judge's allowance, one for each output or gradient.
+    replace the judge's allowance, one for each output or gradient. `traits` are the call's, if known.
     """
     try:
         with np.errstate(all="ignore"):
-            return _Hearing(replace(call, changes=call.changes or tuple(got.changed)), got, function).decide(
-                tolerances
-            )
+            call = replace(call, changes=call.changes or tuple(got.changed))
+            return _Hearing(call, got, function, traits).decide(tolerances)
     except NoReference as error:
         return Judgement(reason=error.reason, detail=error.detail)
     except Mismatch as error:
@@ -64,9 +64,11 @@ def judge(
 
 
 class _Hearing:
-    def __init__(self, call: OpCall, got: Results, function: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, call: OpCall, got: Results, function: Callable[..., Any] | None, traits: Traits | None
+    ) -> None:
         self._replayer = adapter(call.framework, Replayer)
-        self._traits = self._replayer.traits(call)
+        self._traits = traits or self._replayer.traits(call)
         if self._traits.skip and function is None:
             raise NoReference(self._traits.skip)
         self._call, self._got = call, got

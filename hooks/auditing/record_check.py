@@ -4,25 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from opscope.hooks.auditing.accuracy.pair import paired
 from opscope.hooks.auditing.diagnostics.nonfinite_origin import birth_in
+from opscope.hooks.auditing.gaps import INPUTS_LOST, RAISED, RANDOM_INSIDE, UNREADABLE
 from opscope.hooks.auditing.judgement import Fault, Judgement
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.results import Evidence, Finding, source_around
-from opscope.hooks.auditing.saved_inputs import Ticket, Waiting
+from opscope.hooks.auditing.saved_inputs import SavedInput, SavedInputs
 from opscope.hooks.auditing.tracking.nonfinite import Taint
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import RANDOM, NoReference, Replayer
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 from opscope.hooks.ops.traits import Traits
-
-_LARGEST_EVIDENCE = 256 << 20
-_UNREADABLE = "a tensor has no dense values"
 
 
 @dataclass(slots=True)
@@ -35,7 +33,7 @@ class Forward:
     inputs: tuple[tuple[tuple[int, ...], str], ...]
     """The shape and dtype of each."""
     taint: Taint
-    tickets: list[Ticket] = field(default_factory=list)
+    saved: list[SavedInput] = field(default_factory=list)
     used: bool = False
     """Whether it has had a backward pass."""
 
@@ -57,13 +55,13 @@ def call_of(record: Record) -> OpCall:
     )
 
 
-class Examination:
-    def __init__(self, record: Record, forward: Forward, waiting: Waiting, device: str) -> None:
-        self._record, self._forward, self._device = record, forward, device
+class RecordCheck:
+    def __init__(self, record: Record, forward: Forward, saved_inputs: SavedInputs) -> None:
+        self._record, self._forward = record, forward
         self._call, self._got = forward.call, Results()
         try:
-            self._read(waiting)
-            self.judgement = self._judge(evidence=False)
+            self._read(saved_inputs)
+            self.judgement = self._judge()
         except NoReference as error:
             self.judgement = Judgement(reason=error.reason, detail=error.detail)
 
@@ -74,25 +72,35 @@ class Examination:
         ]
         return any((np.isfinite(array) & (np.abs(array).astype(float) > size)).any() for array in arrays)
 
-    def finding(self, part: Literal["fault", "loss"]) -> Finding:
-        """Few judgements become findings, so only those are made again with their tensors."""
-        fault = getattr(self._judge(evidence=True), part) or getattr(self.judgement, part)
-        return self._placed(fault)
+    def finding(self, fault: Fault) -> Finding:
+        record = self._record
+        return Finding.at(
+            record,
+            fault.kind,
+            fault.message,
+            module_type=record.module_type,
+            inputs=self._forward.inputs,
+            outputs=shapes_of((*record.outputs, *record.grad_inputs)),
+            worst=fault.worst,
+            excess=fault.excess,
+            source=source_around(record.file, record.line),
+            evidence=fault.evidence and _copied(fault.evidence),
+        )
 
     def birth(self) -> Finding | None:
         """The finding that the record's NaN or Inf would be."""
         if self.judgement.fault:
-            return self.finding("fault")
-        fault = self.judgement.birth and self._judge(evidence=True).birth
+            return self.finding(self.judgement.fault)
+        fault = self.judgement.birth
         if fault is None:  # The op was not replayed, or only moves values.
             births = (birth_in(self._call, pair) for pair in paired(self._call, self._got, self._got))
             fault = next(filter(None, births), None)
-        return self._placed(fault) if fault else None
+        return self.finding(fault) if fault else None
 
-    def _read(self, waiting: Waiting) -> None:
+    def _read(self, saved_inputs: SavedInputs) -> None:
         record, forward = self._record, self._forward
         if record.error or record.caveat:
-            raise NoReference(record.caveat or "it raised", record.error or "")
+            raise NoReference(record.caveat or RAISED, record.error or "")
         if record.phase == FORWARD:
             returned = {entry.content_id for entry in record.outputs}
             changed = {
@@ -101,12 +109,12 @@ class Examination:
             self._call = replace(forward.call, inputs=[_value(entry) for entry in record.inputs])
             self._got = Results(_values(record.outputs), changed)
             return
-        if len(forward.tickets) < len(forward.inputs):
-            raise NoReference(_UNREADABLE)
+        if len(forward.saved) < len(forward.inputs):
+            raise NoReference(UNREADABLE)
         try:
-            inputs = [waiting.read(ticket) for ticket in forward.tickets]
+            inputs = [saved_inputs.read(kept) for kept in forward.saved]
         except OSError as error:
-            raise NoReference("its inputs could not be kept", str(error)) from None
+            raise NoReference(INPUTS_LOST, str(error)) from None
         self._call = replace(
             forward.call,
             inputs=inputs,
@@ -117,32 +125,23 @@ class Examination:
         )
         self._got = Results(_values(record.grad_inputs))
 
-    def _judge(self, evidence: bool) -> Judgement:
+    def _judge(self) -> Judgement:
         call, got, traits = self._call, self._got, self._forward.traits
         if traits.skip:
             return Judgement(reason=traits.skip)
         replayer = adapter(call.framework, Replayer)
         if traits.drops and (steady := replayer.without_dropout(call)):
             try:
-                call, got = steady, replayer.rerun(steady, self._device)
+                call, got = steady, replayer.rerun(steady, self._device())
             except Exception as error:
-                return Judgement(reason=RANDOM, detail=f"it could not be run again without dropout: {error}")
-        return REFERENCE.judge(call, got, self._forward.reference, evidence=evidence)
+                return Judgement(reason=RANDOM_INSIDE, detail=f"a rerun without dropout failed: {error}")
+        judgement = REFERENCE.judge(call, got, self._forward.reference, traits=traits)
+        if judgement.reason == RANDOM and (self._forward.reference or traits.engine):
+            return Judgement(reason=RANDOM_INSIDE)
+        return judgement
 
-    def _placed(self, fault: Fault) -> Finding:
-        record = self._record
-        return Finding(
-            *(record.name, record.op, record.phase, record.step, record.module, record.file, record.line),
-            fault.kind,
-            fault.message,
-            module_type=record.module_type,
-            inputs=self._forward.inputs,
-            outputs=shapes_of((*record.outputs, *record.grad_inputs)),
-            worst=fault.worst,
-            excess=fault.excess,
-            source=source_around(record.file, record.line),
-            evidence=fault.evidence and _sendable(fault.evidence),
-        )
+    def _device(self) -> str:
+        return next(entry.device for entry in (*self._record.inputs, *self._record.grad_outputs) if entry)
 
 
 def shapes_of(entries: Iterable[TensorEntry | None]) -> tuple[tuple[tuple[int, ...], str], ...]:
@@ -155,13 +154,10 @@ def _values(entries: Sequence[TensorEntry | None]) -> list[Array | None]:
 
 def _value(entry: TensorEntry) -> Array:
     if (value := entry.value) is None:
-        raise NoReference(_UNREADABLE)
+        raise NoReference(UNREADABLE)
     return value
 
 
-def _sendable(evidence: Evidence) -> Evidence | None:
-    call = evidence.call
-    arrays = (*call.inputs, *(call.grad_outputs or ()), evidence.expected, evidence.allowance)
-    if sum(array.nbytes for array in arrays if array is not None) > _LARGEST_EVIDENCE:
-        return None
-    return replace(evidence, call=call.mapped(lambda array: array.copy("K")))  # They may map the spill file.
+def _copied(evidence: Evidence) -> Evidence:
+    """The call's arrays may map the file of saved inputs, whose room is used again."""
+    return replace(evidence, call=evidence.call.mapped(lambda array: array.copy("K")))

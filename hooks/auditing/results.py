@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import linecache
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
+from opscope.hooks.auditing.gaps import LOST, NOTHING_TO_JUDGE
 from opscope.hooks.ops.call import Array, OpCall
+from opscope.hooks.ops.record import Record
 
 Kind = Literal["wrong", "nonfinite", "lossy", "diverged"]
 Role = Literal["output", "changed", "grad_input"]
+L = TypeVar("L", bound="Location")
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
-    """How one record fared."""
+class Location:
+    """A record's name, and its place in the run and in the source."""
 
     record: str
     op: str
@@ -23,6 +26,18 @@ class Verdict:
     module: str
     file: str
     line: int
+
+    @classmethod
+    def at(cls: type[L], record: Record, *args: Any, **kwargs: Any) -> L:
+        """The other arguments are a subclass's own fields."""
+        place = record.name, record.op, record.phase, record.step, record.module, record.file, record.line
+        return cls(*place, *args, **kwargs)
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict(Location):
+    """How one record fared."""
+
     score: float | None = None
     """Its error as a multiple of its allowance, so 1 is the limit. Finite; None if it was not checked."""
 
@@ -69,16 +84,9 @@ class Evidence:
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class Finding(Location):
     """One fault, at the first record that shows it."""
 
-    record: str
-    op: str
-    phase: str
-    step: int
-    module: str
-    file: str
-    line: int
     kind: Kind
     message: str
     module_type: str = ""
@@ -111,24 +119,22 @@ class Outcome:
     device: str = ""
     last_op: str = ""
     """If the run ended early: the record that was running or ran last, and where."""
+    unseen: dict[str, str] = field(default_factory=dict)
+    """The regions that ran and have no records, each with advice. They are among the notes too."""
 
     @property
     def checked(self) -> int:
         return len(self.verdicts) - len(self.unchecked)
 
+    @property
+    def unjudged(self) -> list[Unchecked]:
+        """The unchecked records that computed something, and so could be wrong."""
+        return [record for record in self.unchecked if record.reason not in NOTHING_TO_JUDGE]
 
-@dataclass(slots=True)
-class Update:
-    """What has changed in an `Outcome`. Findings go by a number, since a later op may clear one."""
-
-    verdicts: list[Verdict] = field(default_factory=list)
-    unchecked: list[Unchecked] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    findings: dict[int, Finding] = field(default_factory=dict)
-    repeats: list[tuple[int, Verdict]] = field(default_factory=list)
-    standing: list[int] | None = None
-    """The findings that hold now, in order. None if they are the same as before."""
-    last_op: str = ""
+    @property
+    def lost(self) -> list[Unchecked]:
+        """Those of them that opscope should have judged."""
+        return [record for record in self.unchecked if record.reason in LOST]
 
 
 def source_around(file: str, line: int) -> tuple[tuple[int, str], ...]:

@@ -29,14 +29,14 @@ class _Block:
 
 
 @dataclass(frozen=True, slots=True)
-class Ticket:
+class SavedInput:
     key: Hashable
     like: Array
     """Stands for the dtype and the shape, and holds no memory."""
     strides: tuple[int, ...] | None
 
 
-class Waiting:
+class SavedInputs:
     """The oldest go to disk first, since a backward pass needs them last."""
 
     def __init__(self, budget: int) -> None:
@@ -48,7 +48,7 @@ class Waiting:
         self._end = 0
         self._holes: dict[int, list[int]] = defaultdict(list)  # By size: each step has the sizes of the last.
 
-    def keep(self, key: Hashable, array: Array) -> Ticket:
+    def keep(self, key: Hashable, array: Array) -> SavedInput:
         """`key` is the same for arrays with the same bytes."""
         strides, elements = flatten(array)
         if key not in self._blocks:
@@ -58,27 +58,27 @@ class Waiting:
             while self._room < 0:
                 self._spill(self._in_memory.pop(next(iter(self._in_memory))))
         self._blocks[key].users += 1
-        return Ticket(key, np.broadcast_to(np.zeros((), array.dtype), array.shape), strides)
+        return SavedInput(key, np.broadcast_to(np.zeros((), array.dtype), array.shape), strides)
 
-    def read(self, ticket: Ticket) -> Array:
-        """Raises OSError if the disk did not take it. The array is valid until the ticket is dropped."""
-        block = self._blocks[ticket.key]
+    def read(self, kept: SavedInput) -> Array:
+        """Raises OSError if the disk did not take it. The array is valid until the kept is dropped."""
+        block = self._blocks[kept.key]
         data = block.data
         if data is None:
             if self._file is None or block.offset is None:
-                raise OSError(f"there was no room in {tempfile.gettempdir()}; set TMPDIR for the worker")
+                raise OSError(f"there was no room in {tempfile.gettempdir()}; set TMPDIR for the audit")
             data = (
                 np.memmap(self._file, np.uint8, "r", block.offset, block.size) if block.size else np.empty(0)
             )
-        return np.ndarray(ticket.like.shape, ticket.like.dtype, data, 0, ticket.strides)
+        return np.ndarray(kept.like.shape, kept.like.dtype, data, 0, kept.strides)
 
-    def drop(self, ticket: Ticket) -> None:
-        block = self._blocks[ticket.key]
+    def drop(self, kept: SavedInput) -> None:
+        block = self._blocks[kept.key]
         block.users -= 1
         if block.users:
             return
-        del self._blocks[ticket.key]
-        if self._in_memory.pop(ticket.key, None):
+        del self._blocks[kept.key]
+        if self._in_memory.pop(kept.key, None):
             self._free(block.size)
         elif block.offset is not None:
             self._holes[block.size].append(block.offset)

@@ -13,11 +13,13 @@ from functools import partial
 from typing import Any
 
 from opscope.hooks.auditing.findings_log import FindingsLog
-from opscope.hooks.auditing.record_check import Examination, Forward, call_of, shapes_of
-from opscope.hooks.auditing.saved_inputs import Waiting
+from opscope.hooks.auditing.gaps import COLLECTIVE, EARLIER_STEP, WHOLE_MODULE
+from opscope.hooks.auditing.record_check import Forward, RecordCheck, call_of, shapes_of
+from opscope.hooks.auditing.saved_inputs import SavedInputs
 from opscope.hooks.auditing.tracking.corruption import GARBAGE, Garbage, garbage_explains
 from opscope.hooks.auditing.tracking.latent_loss import Risk, Risks
 from opscope.hooks.auditing.tracking.nonfinite import Nonfinite, Taint
+from opscope.hooks.auditing.user_references import key_for
 from opscope.hooks.frameworks.registry import adapter, provides
 from opscope.hooks.frameworks.replayer import OPAQUE, Replayer
 from opscope.hooks.ops.call import Array
@@ -34,32 +36,34 @@ class AuditSink(Sink):
 
     def __init__(
         self,
-        ledger: FindingsLog,
-        waiting: Waiting,
-        device: str,
+        log: FindingsLog,
+        saved_inputs: SavedInputs,
         references: Mapping[str, Callable[..., Any]],
         phases: Sequence[str] | None = None,
     ) -> None:
-        self._ledger, self._waiting, self._device, self._references = ledger, waiting, device, references
+        self._log, self._saved_inputs, self._references = log, saved_inputs, references
         self._phases = phases or (FORWARD, BACKWARD)
-        self._nonfinite, self._risks, self._garbage = Nonfinite(ledger), Risks(), Garbage()
+        self._nonfinite, self._risks, self._garbage = Nonfinite(log), Risks(), Garbage()
         self._forwards: dict[int | None, Forward] = {}
         self._released: deque[int | None] = deque()
         self._step = 0
         self._latest: Record | None = None  # While its values live, the next op's inputs need no new copy.
-        self.ops: set[str] = set()
-        """The names of the ops that ran."""
+        self.unused_references = dict.fromkeys(references)
+        """The keys that have named no op so far."""
         self.device_kinds: set[str] = set()
-        """Where they ran."""
+        """Where ops ran."""
 
     def before(self, record: Record) -> None:
-        self._ledger.flush(record)
+        self._log.flush(record)
 
     def release(self, forward_id: int) -> None:
         self._released.append(forward_id)  # The garbage collector calls this, in the middle of anything.
 
     def note(self, text: str) -> None:
-        self._ledger.note(text)
+        self._log.note(text)
+
+    def unseen(self, what: str, advice: str) -> None:
+        self._log.unseen(what, advice)
 
     def add(self, record: Record, call: LiveCall | None) -> None:
         if {entry.device for entry in (*record.outputs, *record.grad_inputs) if entry} == {"meta"}:
@@ -68,22 +72,27 @@ class AuditSink(Sink):
         self._forget(record.step)
         forward = self._forwards.get(record.forward_id) if call is None else self._forward_of(record, call)
         if forward is None:
-            self._ledger.verdict(record, None, "its forward pass was in an earlier step")
+            self._log.verdict(record, None, EARLIER_STEP)
         elif record.phase in self._phases:
             forward.used = record.phase == BACKWARD
-            self._conclude(record, forward, Examination(record, forward, self._waiting, self._device))
-        self._ledger.flush(record)
+            self._conclude(record, forward, RecordCheck(record, forward, self._saved_inputs))
+        self._log.flush(record)
 
     def finish(self, returned: Callable[[], Iterable[Array]]) -> None:
         """`returned` gives the tensors that the target returned."""
         self._nonfinite.finish(returned)
-        self._ledger.flush()
+        self._log.flush()
 
     def _forward_of(self, record: Record, live: LiveCall) -> Forward:
-        call, reference = call_of(record), self._references.get(record.op, live.reference)
+        call, reference = call_of(record), live.reference
+        if key := key_for(record, self._references):
+            reference = self._references[key]
+            self.unused_references.pop(key, None)
         if record.kind == "collective":
-            traits = Traits(skip="collective")
-        elif not provides(record.framework, Replayer) or (record.kind == "module" and not reference):
+            traits = Traits(skip=COLLECTIVE)
+        elif record.kind == "module" and not reference:
+            traits = Traits(skip=WHOLE_MODULE)
+        elif not provides(record.framework, Replayer):
             traits = Traits(skip=OPAQUE)
         else:
             traits = adapter(record.framework, Replayer).traits(call)
@@ -95,10 +104,9 @@ class AuditSink(Sink):
             values = [
                 (entry.content_id, value) for entry in record.inputs if (value := entry.value) is not None
             ]
-            forward.tickets = [self._waiting.keep(key, value) for key, value in values]
+            forward.saved = [self._saved_inputs.keep(key, value) for key, value in values]
             self._forwards[record.id] = forward
 
-        self.ops.add(record.op)
         self.device_kinds.update(
             entry.device.partition(":")[0] for entry in (*record.inputs, *record.outputs)
         )
@@ -106,48 +114,45 @@ class AuditSink(Sink):
         return forward
 
     def _forget(self, step: int) -> None:
-        if (
-            step > self._step
-        ):  # A program that keeps its losses keeps their graphs, long after their backward.
+        # A program that keeps its losses keeps their graphs, long after their backward.
+        if step > self._step:
             self._step = step
             self._released.extend([id for id, forward in self._forwards.items() if forward.used])
         while self._released:
             if forward := self._forwards.pop(self._released.popleft(), None):
-                for ticket in forward.tickets:
-                    self._waiting.drop(ticket)
+                for kept in forward.saved:
+                    self._saved_inputs.drop(kept)
 
-    def _conclude(self, record: Record, forward: Forward, examination: Examination) -> None:
-        judgement, op = examination.judgement, plain_name(record.op)
+    def _conclude(self, record: Record, forward: Forward, check: RecordCheck) -> None:
+        judgement, op = check.judgement, plain_name(record.op)
         takes_garbage = self._garbage.follow(record, judgement.fault)
-        if takes_garbage and garbage_explains(examination):
-            self._ledger.verdict(record, None, GARBAGE)
+        if takes_garbage and garbage_explains(check):
+            self._log.verdict(record, None, GARBAGE)
             self._nonfinite.disown(record)
             return
-        verdict = self._ledger.verdict(record, judgement.score, judgement.reason, judgement.detail)
+        verdict = self._log.verdict(record, judgement.score, judgement.reason, judgement.detail)
         # A float16 backward may overflow on its way, and a gradient scaler may be there for it.
         scalable = record.phase == BACKWARD and "float16" in forward.call.output_dtypes
         if (fault := judgement.fault) and not (scalable and fault.kind == "nonfinite"):
-            self._ledger.fold(op, verdict, partial(examination.finding, "fault"))
+            self._log.fold(op, verdict, partial(check.finding, fault))
             self._nonfinite.disown(record)
             return
 
         risk = None
         if (loss := judgement.loss) and not takes_garbage:
             line = op, record.file, record.line
-            risk = Risk(loss, partial(self._ledger.fold, line, verdict, partial(examination.finding, "loss")))
+            risk = Risk(loss, partial(self._log.fold, line, verdict, partial(check.finding, loss)))
         self._risks.follow(record, forward.traits, risk)
         saved = forward.taint if record.phase == BACKWARD else Taint()
-        self._nonfinite.follow(record, forward.traits, saved, verdict, examination.birth)
+        self._nonfinite.follow(record, forward.traits, saved, verdict, check.birth)
 
     def _note_precision(self, record: Record, traits: Traits) -> None:
         if dtype := record.precision.get("autocast"):
-            self._ledger.note(
-                f"Autocast to {dtype} was on: each op was judged at the precision that it chose."
-            )
+            self._log.note(f"Autocast to {dtype} was on: each op was judged at the precision that it chose.")
         for setting, name in _LOWERED.items():
             if record.precision.get(f"{setting}_{traits.engine}") and "float32" in {
                 e.dtype for e in record.outputs
             }:
-                self._ledger.note(
+                self._log.note(
                     f"Float32 {_ENGINES[traits.engine]} were allowed {name}, and were judged at it."
                 )

@@ -10,6 +10,7 @@ from typing import Any
 
 from opscope.hooks.auditing.accuracy.precision import eps_of
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
+from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.judgement import Fault, Judgement
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.frameworks.caller import NoBackward
@@ -25,13 +26,13 @@ _USUAL_RTOL, _USUAL_ATOL = 1e-4, 1e-8
 _LARGE_BYTES = 64 << 20
 
 
-class Yardstick:
+class Golden:
     def __init__(self, case: Case, kernel: Kernel, evidence: bool) -> None:
         self._case, self._kernel, self._evidence = case, kernel, evidence
         self._name = case.reference or case.function
         self._function = find_function(case.reference, "golden_api") if case.reference else kernel.function
         self._framework = framework_of(self._name, self._function) if case.reference else kernel.framework
-        REFERENCE.start()
+        REFERENCE.warm_up()
 
     def judge(self, call: OpCall, got: Results) -> Judgement:
         """Raises `BadCase` if the table's own reference fails, and `NoBackward` if it has no gradients."""
@@ -43,10 +44,14 @@ class Yardstick:
         compared = got if call.backward else self._results_to_compare(got, same_call=replayed is call)
         count = len(call.output_dtypes if call.backward else compared.outputs)
         tolerances = self._tolerances(compared, count, call.backward)
-        judgement = REFERENCE.judge(replayed, compared, self._callable(count), tolerances, self._evidence)
+        judgement = REFERENCE.judge(replayed, compared, self._callable(count), tolerances)
+        if not self._evidence:
+            judgement = judgement.with_evidence(lambda _: None)
         if sum(array.nbytes for array in call.inputs) > _LARGE_BYTES:
             REFERENCE.rest()  # Not after every case, because it may restart the process.
-        if judgement.reason == REFERENCE_FAILED and (self._case.reference or self._is_builtin):
+        if judgement.reason in (REFERENCE_FAILED, REFERENCE_LOST) and (
+            self._case.reference or self._is_builtin
+        ):
             problem = f"the reference {self._name} failed: {judgement.detail}. Name another, or `disable`"
             raise BadCase("golden_api", problem)
         return replace(judgement, fault=judgement.fault and _on_device(judgement.fault, call, got, compared))

@@ -18,7 +18,7 @@ from opscope.hooks.ops.record import BACKWARD, FORWARD
 from opscope.hooks.ops.traits import UNINITIALISED, traits_of
 from opscope.hooks.tensors.dtypes import name_of
 from opscope.worker.cases.case import NO_REFERENCE, Case, Options
-from opscope.worker.cases.golden import Yardstick
+from opscope.worker.cases.golden import Golden
 from opscope.worker.cases.kernel import Kernel
 from opscope.worker.timing.subject import Subject
 
@@ -32,12 +32,12 @@ class _Failed(Exception):
         self.finding = finding
 
 
-class Examination:
+class CaseRunner:
     def __init__(self, case: Case, options: Options, device: str) -> None:
         self._case, self._options, self._device = case, options, device
         self._kernel = Kernel(case, device)
         judged = case.reference != NO_REFERENCE
-        self._yardstick = Yardstick(case, self._kernel, options.evidence) if judged else None
+        self._golden = Golden(case, self._kernel, options.evidence) if judged else None
         self._notes: list[str] = [] if judged else ["unchecked: it ran, and golden_api is `disable`"]
         self._scores: dict[str, float] = {}
 
@@ -45,13 +45,13 @@ class Examination:
         """The fields of a result. A failure has a `finding` in place of its message."""
         try:
             call = self._check(self._kernel.forward, self._without_dropout(self._kernel.op_call()))
-            if self._options.backward and (self._scores or not self._yardstick):
+            if self._options.backward and (self._scores or not self._golden):
                 self._check_backward(call)
         except _Failed as failed:
             return {"status": "fail", "finding": failed.finding, "score": failed.finding.excess}
         checked = FORWARD in self._scores
         return {
-            "status": "skip" if self._yardstick and not checked else "pass",
+            "status": "skip" if self._golden and not checked else "pass",
             "message": "; ".join(self._notes),
             "unchecked": not checked,
             "score": max(self._scores.values(), default=None),
@@ -97,9 +97,9 @@ class Examination:
             self._notes.append(f"backward unchecked: {reason}")
 
     def _judge(self, call: OpCall, got: Results, when: str = "") -> None:
-        if not self._yardstick:
+        if not self._golden:
             return
-        judgement = self._yardstick.judge(call, got)
+        judgement = self._golden.judge(call, got)
         if judgement.fault:
             raise _Failed(self._finding(call, got, judgement.fault, when))
         if judgement.score is not None:

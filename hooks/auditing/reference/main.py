@@ -12,19 +12,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
+from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.heap import return_free_memory
 from opscope.hooks.auditing.judge import judge
 from opscope.hooks.auditing.judgement import Judgement
 from opscope.hooks.auditing.reference.pipe import Channel
+from opscope.hooks.auditing.results import Evidence
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import REFERENCE_FAILED, Replayer
 from opscope.hooks.ops.call import OpCall, Results
+from opscope.hooks.ops.traits import Traits
 
+_LARGEST_EVIDENCE = 256 << 20
 _load = functools.lru_cache(maxsize=64)(pickle.loads)
 
 
 def main(connection: str, memory: str, *frameworks: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends when its worker does.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends when its parent does.
     warnings.simplefilter("ignore")
     channel = Channel(int(connection), int(memory))
     for framework in frameworks:
@@ -39,15 +43,27 @@ def main(connection: str, memory: str, *frameworks: str) -> None:
 
 
 def _judged(
-    call: OpCall, got: Results, function: bytes | None, tolerances: Sequence[Tolerance | None], evidence: bool
+    call: OpCall,
+    got: Results,
+    function: bytes | None,
+    tolerances: Sequence[Tolerance | None],
+    traits: Traits | None,
 ) -> Judgement:
     try:
-        judgement = judge(call, got, _load(function) if function else None, tolerances)
+        judgement = judge(call, got, _load(function) if function else None, tolerances, traits)
+    except MemoryError:
+        return Judgement(reason=REFERENCE_LOST, detail="it ran out of memory")
     except Exception as error:  # One op that cannot be judged must not end the audit.
         return Judgement(reason=REFERENCE_FAILED, detail=f"{type(error).__name__}: {error}")
-    # The worker has the call's arrays already.
-    hollow = replace(call, inputs=[], grad_outputs=None)
-    return judgement.with_evidence(lambda found: replace(found, call=hollow) if evidence else None)
+    return judgement.with_evidence(_to_send)
+
+
+def _to_send(evidence: Evidence) -> Evidence | None:
+    call = evidence.call
+    arrays = (*call.inputs, *(call.grad_outputs or ()), evidence.expected, evidence.allowance)
+    if sum(array.nbytes for array in arrays if array is not None) > _LARGEST_EVIDENCE:
+        return None
+    return replace(evidence, call=replace(call, inputs=[], grad_outputs=None))  # The asker has those arrays.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The worker's end of the reference process, which starts on first use and stays warm between requests."""
+"""The parent's end of the reference process, which starts on first use and stays warm between audits."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from dataclasses import replace
 from typing import Any
 
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
+from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.judgement import Judgement
 from opscope.hooks.auditing.reference import pickling
 from opscope.hooks.auditing.reference.pipe import Channel, new_memory
 from opscope.hooks.frameworks.registry import FRAMEWORKS
 from opscope.hooks.frameworks.replayer import REFERENCE_FAILED
 from opscope.hooks.ops.call import OpCall, Results
+from opscope.hooks.ops.traits import Traits
 from opscope.hooks.vendors import NO_DEVICE_VISIBLE
 
 _ENVIRONMENT = {
@@ -40,13 +42,10 @@ class Reference:
         self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
         self._ran_user_code = False
 
-    def start(self) -> Channel:
+    def warm_up(self) -> None:
         """Returns at once. The process imports the frameworks that this one has, while the caller goes on."""
-        with self._lock:
-            if self._running and self._running[0].poll() is not None:
-                self.stop()
-            self._running = self._running or _spawn()
-            return self._running[1]
+        with self._lock, contextlib.suppress(OSError):  # Each call that needs it will say so.
+            self._start()
 
     def judge(
         self,
@@ -54,22 +53,25 @@ class Reference:
         got: Results,
         function: Callable[..., Any] | None = None,
         tolerances: Sequence[Tolerance | None] = (),
-        evidence: bool = False,
+        traits: Traits | None = None,
     ) -> Judgement:
-        """As `opscope.hooks.auditing.judge.judge`. Faults come with their tensors only for `evidence`."""
-        try:
-            pickled = pickling.dumps(function) if function else None
-        except Exception as error:
-            return Judgement(reason=REFERENCE_FAILED, detail=f"it cannot be sent to another process: {error}")
+        """As `opscope.hooks.auditing.judge.judge`. A fault whose tensors are very large has no evidence."""
         with self._lock:
-            channel = self.start()
-            self._ran_user_code |= function is not None
             try:
-                judgement: Judgement = channel.ask((call, got, pickled, tolerances, evidence))
+                pickled = pickling.dumps(function) if function else None
+            except Exception as error:
+                detail = f"it cannot be sent to another process: {error}"
+                return Judgement(reason=REFERENCE_FAILED, detail=detail)
+            try:
+                channel = self._start()
+                self._ran_user_code |= function is not None
+                judgement: Judgement = channel.ask((call, got, pickled, tolerances, traits))
             except (EOFError, ConnectionError):
-                return Judgement(reason=REFERENCE_FAILED, detail=f"its process {_ending(self.stop())}")
-            except BaseException:
+                return Judgement(reason=REFERENCE_LOST, detail=f"its process {_ending(self.stop())}")
+            except BaseException as error:
                 self.stop()  # Its answer would be taken for that of the next call.
+                if isinstance(error, OSError) and error.errno:  # Such as a limit on memory or on processes.
+                    return Judgement(reason=REFERENCE_LOST, detail=f"it could not be given the call: {error}")
                 raise
         return judgement.with_evidence(lambda found: replace(found, call=call))
 
@@ -79,8 +81,13 @@ class Reference:
             if self._ran_user_code:
                 self.stop()
             elif self._running:
-                with contextlib.suppress(EOFError, ConnectionError):  # The next call starts another.
+                try:
                     self._running[1].shrink()
+                except (EOFError, ConnectionError):  # The next call starts another.
+                    self.stop()
+                except BaseException:
+                    self.stop()
+                    raise
 
     def stop(self) -> int:
         """Returns the process's exit status."""
@@ -91,6 +98,20 @@ class Reference:
             channel.close()
             process.kill()
             return process.wait()
+
+    def disown(self) -> None:
+        """In a forked child, which leaves its parent's process alone and starts its own if it needs one."""
+        running, self._running, self._ran_user_code = self._running, None, False
+        self._lock = threading.RLock()
+        if running:
+            running[0].poll()  # It is no child of this process, so it now counts as ended.
+            running[1].close()
+
+    def _start(self) -> Channel:
+        if self._running and self._running[0].poll() is not None:
+            self.stop()
+        self._running = self._running or _spawn()
+        return self._running[1]
 
 
 def _spawn() -> tuple[subprocess.Popen[bytes], Channel]:
@@ -125,3 +146,4 @@ def _ending(status: int) -> str:
 
 REFERENCE = Reference()
 atexit.register(REFERENCE.stop)
+os.register_at_fork(after_in_child=REFERENCE.disown)

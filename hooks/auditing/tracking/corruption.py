@@ -7,7 +7,7 @@ wrong, says nothing about them.
 from __future__ import annotations
 
 from opscope.hooks.auditing.judgement import Fault
-from opscope.hooks.auditing.record_check import Examination
+from opscope.hooks.auditing.record_check import RecordCheck
 from opscope.hooks.ops.record import BACKWARD, Record
 
 GARBAGE = "its input is a wrong op's garbage"
@@ -35,7 +35,7 @@ class Garbage:
         return takes
 
 
-def garbage_explains(examination: Examination) -> bool:
+def garbage_explains(check: RecordCheck) -> bool:
     """Whether garbage that went in may be why a call was not right."""
-    fault = examination.judgement.fault
-    return bool(fault and fault.excess and fault.excess < _UNMISTAKABLE) or examination.takes_beyond(_HUGE)
+    fault = check.judgement.fault
+    return bool(fault and fault.excess and fault.excess < _UNMISTAKABLE) or check.takes_beyond(_HUGE)

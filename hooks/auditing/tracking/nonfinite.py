@@ -64,8 +64,8 @@ class Taint:
 
 
 class Nonfinite:
-    def __init__(self, ledger: FindingsLog) -> None:
-        self._ledger = ledger
+    def __init__(self, log: FindingsLog) -> None:
+        self._log = log
         self._by_line: dict[tuple[str, str, int], Birth] = {}
         self._by_record: dict[int, frozenset[Birth]] = {}
 
@@ -124,7 +124,7 @@ class Nonfinite:
         for birth in suspects:
             if birth.stands and birth.finding:
                 harm = birth.harm or "nothing after it makes the values finite again"
-                self._ledger.report(
+                self._log.report(
                     birth.number, replace(birth.finding, message=f"{birth.finding.message}; {harm}")
                 )
 
@@ -143,7 +143,7 @@ class Nonfinite:
         numbers = [leaf for leaf in leaves((record.args, dict(record.kwargs))) if isinstance(leaf, float)]
         if taint.nan or any(map(math.isnan, numbers)):
             if any(entry.nan_count and not entry.producer_ids for entry in record.inputs):
-                self._ledger.note(
+                self._log.note(
                     "Some inputs held NaN that no recorded op made. Check the data and the weights."
                 )
             return frozenset()
@@ -158,12 +158,12 @@ class Nonfinite:
     ) -> Birth:
         line = plain_name(record.op), record.file, record.line
         if (earlier := self._by_line.get(line)) and earlier.stands:
-            self._ledger.repeat(earlier.number, verdict)
+            self._log.repeat(earlier.number, verdict)
             return earlier
         if earlier and earlier.shown:
-            self._ledger.withdraw(earlier.number)
+            self._log.withdraw(earlier.number)
         finding = describe()
-        birth = self._by_line[line] = Birth(self._ledger.new_number(), finding, explodes=traits.explodes)
+        birth = self._by_line[line] = Birth(self._log.new_number(), finding, explodes=traits.explodes)
         if finding and finding.worst:
             birth.overflow = is_overflow(finding.worst)
             limits = limits_of(finding.outputs[0][1])
@@ -185,15 +185,15 @@ class Nonfinite:
             if birth.finding and birth.finding.phase == BACKWARD and birth.overflow:
                 birth.finding = None
                 birth.carriers.clear()
-                self._ledger.note("Gradients overflowed where a gradient scaler was there to skip the step.")
+                self._log.note("Gradients overflowed where a gradient scaler was there to skip the step.")
 
     def _publish(self) -> None:
         """Tells the client what would stand if the worker died now. The tensors follow at the end."""
         for birth in self._by_line.values():
             if birth.stands and birth.finding and not birth.shown:
-                self._ledger.report(birth.number, replace(birth.finding, evidence=None))
+                self._log.report(birth.number, replace(birth.finding, evidence=None))
             elif birth.shown and not birth.stands:
-                self._ledger.withdraw(birth.number)
+                self._log.withdraw(birth.number)
             birth.shown = birth.stands
 
 

@@ -34,9 +34,9 @@ def test_unchecked_records_are_counted_by_reason(report_of):
     unchecked = [Unchecked(f"dropout.{n}.forward", "dropout", "random") for n in range(2)]
     unchecked.append(Unchecked("Fused.0.forward", "Fused", "no reference"))
     assert str(report_of(unchecked=unchecked)).splitlines() == [
-        "Not checked (random): dropout (2)",
+        "Nothing to judge: random (2)",
         "Not checked (no reference): Fused (1)",
-        "No findings; 3 of 6 records checked on cpu:0",
+        "No findings, incomplete (1 record not judged); 3 of 6 records checked on cpu:0",
     ]
 
 

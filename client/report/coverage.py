@@ -1,0 +1,59 @@
+"""The sentences that say what an audit did not check, and what to do about it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from opscope.client.report import wording
+from opscope.hooks.auditing.gaps import ADVICE, NOTHING_TO_JUDGE
+from opscope.hooks.auditing.results import Outcome, Unchecked
+from opscope.hooks.recording.filters import Filters
+
+
+def gap_remarks(outcome: Outcome) -> list[tuple[str, str]]:
+    """A labelled line for each region that was not seen, and for each reason that ops were not judged."""
+    remarks = [("Not seen", _sentences(what, advice)) for what, advice in outcome.unseen.items()]
+    for reason, records in wording.by_reason(outcome.unjudged).items():
+        detail = next((record.detail for record in records if record.detail), "")
+        remarks.append((f"Not checked ({reason})", _sentences(_ops(records), detail, ADVICE.get(reason, ""))))
+    return remarks
+
+
+def quiet_line(outcome: Outcome) -> str:
+    """The records that had no right answer, such as random draws. Empty if there were none."""
+    groups = wording.by_reason(record for record in outcome.unchecked if record.reason in NOTHING_TO_JUDGE)
+    counts = ", ".join(f"{reason} ({len(records):,})" for reason, records in groups.items())
+    return f"Nothing to judge: {counts}" if groups else ""
+
+
+def gaps_in_short(outcome: Outcome) -> str:
+    """For the last line. Empty if there are none."""
+    lost = len(outcome.lost)
+    counts = (
+        (len(outcome.unseen), "region", "not seen"),
+        (len(outcome.unjudged) - lost, "record", "not judged"),
+        (lost, "record", "lost"),
+    )
+    return ", ".join(f"{wording.count(number, noun)} {fate}" for number, noun, fate in counts if number)
+
+
+def why_nothing_was_checked(outcome: Outcome, filters: Filters) -> str:
+    causes = [_sentences(what, advice) for what, advice in outcome.unseen.items()]
+    causes += [
+        _sentences(f"{reason}: {len(records):,}", records[0].detail, ADVICE.get(reason, ""))
+        for reason, records in wording.by_reason(outcome.unjudged).items()
+    ]
+    if not causes:
+        causes = [
+            "no op computed anything" if outcome.verdicts else "no op was recorded",
+            "Check the filters" if filters != Filters() else "Audit code that runs the model",
+        ]
+    return f"nothing was checked: {_sentences(*causes)}."
+
+
+def _ops(records: Iterable[Unchecked]) -> str:
+    return wording.tally(record.op for record in records)
+
+
+def _sentences(*parts: str) -> str:
+    return ". ".join(part.rstrip(".") for part in parts if part)

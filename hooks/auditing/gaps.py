@@ -1,0 +1,34 @@
+"""What each reason for not judging a record means for the verdict, and what the user can do about it."""
+
+from __future__ import annotations
+
+from opscope.hooks.frameworks.replayer import NO_KERNEL, OPAQUE, REFERENCE_FAILED
+from opscope.hooks.ops.traits import RANDOM, UNINITIALISED
+
+RAISED = "it raised"
+COLLECTIVE = "collective"
+EARLIER_STEP = "its forward pass was in an earlier step"
+UNREADABLE = "a tensor has no dense values"
+RANDOM_INSIDE = "it draws random numbers as it computes"
+UNUSED_RANDOM = "random, and never used"
+WHOLE_MODULE = "module with no reference"
+INPUTS_LOST = "its inputs could not be kept"
+REFERENCE_LOST = "the reference process was lost"
+
+NOTHING_TO_JUDGE = frozenset({RANDOM, UNUSED_RANDOM, UNINITIALISED, RAISED})
+"""Such a record computes nothing that could be right or wrong, so it leaves a report complete."""
+
+LOST = frozenset({INPUTS_LOST, REFERENCE_LOST})
+"""The record could have been judged, and opscope failed to."""
+
+_GIVE_A_REFERENCE = "Name a plain version with --reference OP=MODULE:FUNCTION, or references={OP: function}"
+ADVICE = {
+    OPAQUE: _GIVE_A_REFERENCE,
+    NO_KERNEL: _GIVE_A_REFERENCE,
+    WHOLE_MODULE: f"Audit at the level of ops. Or: {_GIVE_A_REFERENCE}",
+    REFERENCE_FAILED: "A reference takes the op's own arguments, as float64 tensors on the CPU",
+    RANDOM_INSIDE: "Turn its dropout off for the audit",
+    COLLECTIVE: "A collective needs its peers, so it is never replayed. Compare captures of two runs",
+    INPUTS_LOST: "Make room there, or raise OPSCOPE_AUDIT_MEMORY_MIB, and run again",
+    REFERENCE_LOST: "Check the host's free memory and limits, and run again",
+}
