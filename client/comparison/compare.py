@@ -108,4 +108,5 @@ def _notes_on_modules(a: Side, b: Side) -> list[str]:
 
 def _outline(side: Side) -> str:
     steps = [str(step) for step in sorted({record.step for record in side.records})]
-    return wording.count(len(side.records), "record") + f", step {wording.listing(steps)}" * bool(steps)
+    records = wording.count(len(side.records), "record")
+    return f"{records}, step {wording.listing(steps)}" if steps else records

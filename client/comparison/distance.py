@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from opscope.hooks.ops.record import Summary, TensorEntry
-from opscope.hooks.tensors.dtypes import numpy_dtype
+from opscope.hooks.tensors.formats import is_lowest
 
-FLOAT32_EPSILON = 2.0**-23
+_PAST_FLOAT16 = 2.0**16
 _CHUNK = 1 << 18
 
 
@@ -54,30 +52,14 @@ def distance(a: TensorEntry, b: TensorEntry) -> Distance | None:
     first, second = a.summary, b.summary
     if first is None or second is None:
         return None
-    if first.min != second.min and _masks(first.min) and _masks(second.min):
+    if first.min != second.min and _means_minus_inf(first.min) and _means_minus_inf(second.min):
         return None
     return _between_summaries(first, second, math.prod(a.shape))
 
 
-class Limits(NamedTuple):
-    epsilon: float
-    least: float
-    """The least positive value."""
-
-
-@functools.cache
-def limits(dtype: str) -> Limits:
-    """Both are 0 for an exact one."""
-    try:
-        info = ml_dtypes.finfo(numpy_dtype(dtype))
-    except ValueError:
-        return Limits(0.0, 0.0)
-    return Limits(float(info.eps), float(info.smallest_subnormal))
-
-
-def _masks(values: Any) -> Any:
-    """Which values are about the lowest of some dtype. A mask is filled with that, and means -inf by it."""
-    return (values <= -3e38) | ((values >= -65_536) & (values <= -65_000))
+def _means_minus_inf(values: Any) -> Any:
+    """A mask is filled with the lowest value of some dtype, and may since have been widened."""
+    return is_lowest(values, "bfloat16") | (is_lowest(values, "float16") & (values >= -_PAST_FLOAT16))
 
 
 def _between_summaries(a: Summary, b: Summary, size: int) -> Distance | None:
@@ -117,7 +99,7 @@ def _between_values(a: NDArray[Any], b: NDArray[Any]) -> Distance | None:
     for start in range(0, a.size, _CHUNK):
         with np.errstate(all="ignore"):
             x, y = (flat[start : start + _CHUNK].astype(wide) for flat in (flat_a, flat_b))
-            alike = _masks(x.real) & _masks(y.real)
+            alike = _means_minus_inf(x.real) & _means_minus_inf(y.real)
             unfinite = ~(np.isfinite(x) & np.isfinite(y))
             if unfinite.any():
                 odd = unfinite & ~alike & (x != y) & ~(np.isnan(x) & np.isnan(y))

@@ -18,14 +18,14 @@ from opscope.client.comparison.error_model import (
     SLACK_FOR_ESTIMATES,
     flips,
     growth,
-    is_a,
+    is_uninitialised,
 )
 from opscope.client.comparison.inherited_error import InheritedError
 from opscope.client.comparison.lineage import Handed, Lineage
 from opscope.client.comparison.operands import VISIBLE, Operand, Operands
-from opscope.client.comparison.side import Side
+from opscope.client.comparison.side import Side, traits
 from opscope.hooks.auditing.gaps import UNUSED_RANDOM
-from opscope.hooks.ops.record import FORWARD, Record
+from opscope.hooks.ops.record import Record
 from opscope.hooks.ops.traits import UNINITIALISED
 
 Status = Literal["agrees", "begins", "inherits", "amplifies", "unchecked"]
@@ -55,13 +55,13 @@ def judged_pairs(a: Side, b: Side, partners: Mapping[int, Record]) -> Iterator[P
         pair = Pair(record, partner, lineage.handed(record, partner))
         calls = a.call_of(record), b.call_of(partner)
         results = operands.results(record, partner, pair.handed.swapped)
-        legacy = _judge(pair, calls, results)
+        inherited = _judge(pair, calls, results)
         if pair.status == "begins" and record.forward_id in begun:  # It is one fault with its forward's.
             pair.status, pair.remark = "inherits", calls[0].name
-            legacy = legacy._replace(origin=pair.remark)
+            inherited = inherited._replace(origin=pair.remark)
         elif pair.status == "begins":
             begun.add(record.id)
-        lineage.leave(record, partner, legacy)
+        lineage.leave(record, partner, inherited)
         return pair
 
     yield from (judged(record, partners[record.id]) for record in a.records if record.id in partners)
@@ -71,7 +71,7 @@ def judged_pairs(a: Side, b: Side, partners: Mapping[int, Record]) -> Iterator[P
 
 def excuse_overwritten(pairs: Sequence[Pair]) -> None:
     """Weights that are drawn at random, and loaded before anything uses them, are no divergence."""
-    drawn = [pair for pair in pairs if pair.status == "begins" and pair.a.changed and is_a(pair.a, "random")]
+    drawn = [pair for pair in pairs if pair.status == "begins" and pair.a.changed and traits(pair.a).random]
     if {pair.a.name for pair in drawn}.isdisjoint(pair.remark for pair in pairs):
         for pair in drawn:
             pair.status, pair.result, pair.remark = "unchecked", None, UNUSED_RANDOM
@@ -79,11 +79,11 @@ def excuse_overwritten(pairs: Sequence[Pair]) -> None:
 
 def _judge(pair: Pair, calls: tuple[Record, Record], results: list[Operand]) -> InheritedError:
     """Fills in `pair`, and gives what it hands on."""
-    a, b, handed = pair.a, pair.b, pair.handed.legacy
+    a, b, handed = pair.a, pair.b, pair.handed.inherited
     if bool(a.error) != bool(b.error):
         pair.status, pair.remark = "inherits" if handed.origin else "begins", handed.origin
         return InheritedError(math.inf, handed.origin or a.name)
-    if a.phase == FORWARD and is_a(a, "unset"):
+    if is_uninitialised(a):
         pair.remark = UNINITIALISED
         return InheritedError(unset=True)
     if a.caveat or b.caveat or not results:
@@ -113,12 +113,12 @@ def _judge(pair: Pair, calls: tuple[Record, Record], results: list[Operand]) -> 
 
 def _excess(pair: Pair, calls: tuple[Record, Record], result: Operand) -> float:
     """The result's error as a multiple of what its inputs and its rounding explain."""
-    apart, handed, noise = result.distance, pair.handed, pair.handed.legacy.error
+    apart, handed, noise = result.distance, pair.handed, pair.handed.inherited.error
     if not apart.error or handed.reindexed or math.isinf(noise):
         return 0.0
     if apart.mismatch:
-        return 0.0 if handed.legacy.origin and result.a.shape == result.b.shape else math.inf
-    if handed.legacy.origin and apart.error <= SLACK_AFTER_DIVERGENCE * noise:
+        return 0.0 if handed.inherited.origin and result.a.shape == result.b.shape else math.inf
+    if handed.inherited.origin and apart.error <= SLACK_AFTER_DIVERGENCE * noise:
         return 0.0  # No gain is below 1, and working it out is most of a comparison's time.
     sides = (pair.a, calls[0], result.a), (pair.b, calls[1], result.b)
     growths = [growth(record, call, result.position, entry) for record, call, entry in sides]
@@ -131,7 +131,7 @@ def _excess(pair: Pair, calls: tuple[Record, Record], result: Operand) -> float:
         allowed = (explained * pole + own) * gain + flipped if explained or own else flipped
         return error / allowed if allowed else math.inf
 
-    if handed.legacy.origin:
+    if handed.inherited.origin:
         return against(apart.error, SLACK_AFTER_DIVERGENCE * noise)
     slack = SLACK_FOR_ESTIMATES if apart.estimated else SLACK
     # Noise hardly moves the norm of a large tensor, so a wrong scale shows there long before.

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from opscope.client.comparison.distance import Distance
 from opscope.client.comparison.divergence import Pair
-from opscope.client.comparison.error_model import is_a, read_by
+from opscope.client.comparison.error_model import read_by
 from opscope.client.comparison.operands import Operand
-from opscope.client.comparison.side import Side, results_of
+from opscope.client.comparison.side import Side, results_of, traits
 from opscope.client.report.wording import figure, place
 from opscope.hooks.auditing.results import Finding, Role, Verdict, Worst, source_around
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
@@ -57,14 +57,14 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
     strays = pair.handed.strays
     if a.op(record) != b.op(partner):
         # Two different ops need not take the same tensors, but their weights should be the same.
-        strays = [stray for stray in strays if not stray.legacy.detour]
+        strays = [stray for stray in strays if not stray.inherited.detour]
         if not strays:
             return _Cause(record, f"B makes this result with {partner.name} instead. {effect}.", own)
 
-    for (position, entry, other, apart), legacy in strays:
+    for (position, entry, other, apart), inherited in strays:
         taken = f"{'input' if record.phase == FORWARD else 'incoming gradient'} {position}"
-        if legacy.detour:
-            side, extra = legacy.detour
+        if inherited.detour:
+            side, extra = inherited.detour
             message = (
                 f"Only {side.label} runs this op. After it, {taken} of {record.name} {_difference(apart)}."
             )
@@ -77,12 +77,12 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
         message += "Check that both runs have the same weights and data."
         return _Cause(record, message, "inputs")
 
-    handed = pair.handed.legacy.error
+    handed = pair.handed.inherited.error
     inputs = f"the inputs differ by {_share(handed)} at most" if handed else "the inputs are the same"
     message = f"{effect}, though {inputs}."
     if pair.result.a is pair.result.b and record.phase != FORWARD:
         message += _why_missing(a.call_of(record), b.call_of(partner), pair.result.position)
-    elif is_a(record, "random"):
+    elif traits(record).random:
         message += " The op draws random numbers: seed both runs alike, or turn it off."
     elif record.kind == "module":
         message += " Its weights and its ops were not recorded: capture at the level of ops to see them."
@@ -117,7 +117,7 @@ def _why_missing(call_a: Record, call_b: Record, position: int) -> str:
 
 
 def _is_computed(record: Record) -> bool:
-    return any(read_by(record)) and not is_a(record, "cast")
+    return any(read_by(record)) and not traits(record).casts
 
 
 def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
@@ -144,7 +144,7 @@ def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
 def _difference(apart: Distance) -> str:
     if apart.mismatch:
         return apart.mismatch
-    text = f"differs by {'about ' * apart.estimated}{_share(apart.error)}"
+    text = f"differs by {'about ' if apart.estimated else ''}{_share(apart.error)}"
     if apart.shift > apart.error / 2 and apart.cosine is not None and 1 - apart.cosine < apart.error**2 / 50:
         return f"{text} (in B it is {apart.scale:.7g} times as large)"
     if apart.shift < 1e-6 and apart.error > 0.01:

@@ -11,13 +11,12 @@ from opscope.client.comparison.error_model import (
     SLACK,
     SLACK_AFTER_DIVERGENCE,
     SLACK_FOR_ESTIMATES,
-    is_a,
     is_float,
     read_by,
 )
 from opscope.client.comparison.inherited_error import InheritedError, Upstream, merged
 from opscope.client.comparison.operands import Operand, Operands
-from opscope.client.comparison.side import Side
+from opscope.client.comparison.side import Side, traits
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 
 _MOST_DRIFT = 0.02
@@ -27,14 +26,14 @@ class Stray(NamedTuple):
     """An input that differs by more than whatever made it explains."""
 
     operand: Operand
-    legacy: InheritedError
+    inherited: InheritedError
 
 
 @dataclass(slots=True)
 class Handed:
     """The difference that two records were handed. It leaves out their strays' own."""
 
-    legacy: InheritedError = field(default_factory=InheritedError)
+    inherited: InheritedError = field(default_factory=InheritedError)
     shift: float = 0.0
     peak: float = 0.0
     """With `shift`, the largest among the inputs' distances."""
@@ -63,76 +62,76 @@ class Lineage:
 
     def handed(self, a: Record, b: Record) -> Handed:
         self._in_first_pass &= a.phase == FORWARD and a.step == 0
-        handed, legacies = Handed(), []
+        handed, errors = Handed(), []
         if call := self._calls.get(a.forward_id):
             handed = Handed(
                 InheritedError(), call.shift, call.peak, call.call_error, call.reindexed, call.swapped
             )
-            legacies += [call.legacy, self._a.legacies[self._a.side.call_of(a).id]]
+            errors += [call.inherited, self._a.handed_on[self._a.side.call_of(a).id]]
         elif a.phase != FORWARD:
-            legacies.append(merged([self._so_far, InheritedError(self._coarsest)]))
-            handed.call_error = legacies[0].error
+            errors.append(merged([self._so_far, InheritedError(self._coarsest)]))
+            handed.call_error = errors[0].error
         if a.step and (a.kind == "module" or (a.phase != FORWARD and not call)):  # Its weights are unseen.
-            legacies.append(self._unrecorded(0.0))
+            errors.append(self._unrecorded(0.0))
         # Ids count starts, so the records that ran inside this one have greater ids, and came just before.
         while self._finished and self._finished[-1][0] > a.id:
-            legacies.append(self._finished.pop()[1])
+            errors.append(self._finished.pop()[1])
 
         own, others = read_by(a), read_by(b)
         operands = self._operands.nearest(own, others)
-        legacies += [self._admit(operand, handed) for operand in operands]
+        errors += [self._admit(operand, handed) for operand in operands]
         paired = {id(entry) for operand in operands for entry in (operand.a, operand.b)}
         for upstream, entries in ((self._a, own), (self._b, others)):
-            legacies += [upstream.of(entry) for entry in entries if entry and id(entry) not in paired]
-        handed.legacy = merged(legacies)._replace(detour=None)
+            errors += [upstream.of(entry) for entry in entries if entry and id(entry) not in paired]
+        handed.inherited = merged(errors)._replace(detour=None)
         if a.phase == FORWARD:
-            handed.call_error = handed.legacy.error
+            handed.call_error = handed.inherited.error
             handed.swapped = len(own) == 2 and [operand.b for operand in operands] == [*others][::-1]
             self._calls[a.id] = handed
         return handed
 
-    def leave(self, a: Record, b: Record, legacy: InheritedError) -> None:
-        self._a.legacies[a.id] = self._b.legacies[b.id] = legacy
+    def leave(self, a: Record, b: Record, inherited: InheritedError) -> None:
+        self._a.handed_on[a.id] = self._b.handed_on[b.id] = inherited
         # Weights that were only just drawn count once an op uses them.
-        if not legacy.unset and not (a.changed and is_a(a, "random")):
-            self._finished.append((a.id, legacy))
-            self._so_far = merged([self._so_far, legacy])
+        if not inherited.unset and not (a.changed and traits(a).random):
+            self._finished.append((a.id, inherited))
+            self._so_far = merged([self._so_far, inherited])
 
     def _admit(self, operand: Operand, handed: Handed) -> InheritedError:
         """What one input adds to `handed`: its measured error, if what made it explains that."""
-        legacy, apart = self._expected(operand), operand.distance
-        if legacy.unset:
+        inherited, apart = self._expected(operand), operand.distance
+        if inherited.unset:
             return InheritedError(unset=apart.error > operand.rounding)
-        slack = SLACK_AFTER_DIVERGENCE if legacy.origin else SLACK_FOR_ESTIMATES
-        allowed = slack * (legacy.error + operand.rounding)
-        if apart.error > allowed and apart.error > allowed * self._gain_of_sum(operand, legacy):
-            handed.strays.append(Stray(operand, legacy))
-            return legacy
+        slack = SLACK_AFTER_DIVERGENCE if inherited.origin else SLACK_FOR_ESTIMATES
+        allowed = slack * (inherited.error + operand.rounding)
+        if apart.error > allowed and apart.error > allowed * self._gain_of_sum(operand, inherited):
+            handed.strays.append(Stray(operand, inherited))
+            return inherited
         handed.shift, handed.peak = max(handed.shift, apart.shift), max(handed.peak, apart.peak)
         handed.reindexed |= apart.error > 0 and not is_float(operand.a)
-        if operand.masked or (legacy.origin and apart.error):
-            return InheritedError(max(apart.error, legacy.error), legacy.origin)
+        if operand.masked or (inherited.origin and apart.error):
+            return InheritedError(max(apart.error, inherited.error), inherited.origin)
         return InheritedError(apart.error)
 
-    def _gain_of_sum(self, operand: Operand, legacy: InheritedError) -> float:
+    def _gain_of_sum(self, operand: Operand, inherited: InheritedError) -> float:
         """A gradient that is a sum keeps the absolute errors of its shares, however much they cancel."""
         gain = 1.0
         for side, entry in ((self._a.side, operand.a), (self._b.side, operand.b)):
             if (count := len(entry.producer_ids)) < 2:
                 continue
-            if not entry.norm or (self._has_gaps and not legacy.detour):
+            if not entry.norm or (self._has_gaps and not inherited.detour):
                 return math.inf
             shares = sum(_largest_share(maker, entry) for maker in side.producers(entry))
             gain = max(gain, math.sqrt(count), shares / entry.norm)
         return gain
 
     def _expected(self, operand: Operand) -> InheritedError:
-        legacy = merged([self._a.of(operand.a), self._b.of(operand.b)])
+        inherited = merged([self._a.of(operand.a), self._b.of(operand.b)])
         is_made = self._a.side.producers(operand.a) or self._b.side.producers(operand.b)
         is_users_own = self._in_first_pass and (operand.a.requires_grad or not self._so_far.origin)
         if (is_made or is_users_own) and not self._has_gaps:
-            return legacy
-        return merged([legacy, self._unrecorded(operand.rounding)])
+            return inherited
+        return merged([inherited, self._unrecorded(operand.rounding)])
 
     def _unrecorded(self, rounding: float) -> InheritedError:
         """For a tensor that may have come from any earlier one, by a way that was not recorded."""

@@ -6,14 +6,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opscope.client.comparison.distance import FLOAT32_EPSILON, Distance, distance, limits
+from opscope.client.comparison.distance import Distance, distance
 from opscope.client.comparison.side import results_of
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
+from opscope.hooks.tensors.formats import FLOAT32_EPS, eps_of, is_mask
 
 VISIBLE = 0.1
 """An error above this is not called agreement, even if rounding explains it."""
-_MASK = -9984
-"""-10,000 in bfloat16."""
 _CANDIDATES = 8
 
 
@@ -28,13 +27,13 @@ class Operand(NamedTuple):
     @property
     def rounding(self) -> float:
         """The error that storing the same tensor on both sides, and summarising it, may give."""
-        summarising = 4 * FLOAT32_EPSILON * self.distance.estimated
-        return max(limits(self.a.dtype).epsilon, limits(self.b.dtype).epsilon) + summarising
+        summarising = 4 * FLOAT32_EPS if self.distance.estimated else 0.0
+        return max(eps_of(self.a.dtype), eps_of(self.b.dtype)) + summarising
 
     @property
     def masked(self) -> bool:
         """Whether it has values so low that a norm does not show the error of the others."""
-        return (self.a.min or 0) <= _MASK
+        return bool(is_mask(self.a.min or 0))
 
 
 class Operands:

@@ -93,12 +93,16 @@ class Comparison(Report):
         statuses = Counter(record.status for record in self.records)
         if first := next((record for record in self.records if record.status == "amplifies"), None):
             grown = f"past {VISIBLE:.0%} in {wording.count(statuses['amplifies'], 'record')}"
-            where = first.record + f" in {first.module}" * bool(first.module)
+            where = f"{first.record} in {first.module}" if first.module else first.record
             remarks.append(("Amplified", f"rounding differences grow {grown}, first in {where}"))
         scope = f"{wording.count(self.checked, 'record')} compared"
-        scope += f", {statuses['inherits']:,} inherit a difference" * bool(statuses["inherits"])
-        scope += f", {statuses['amplifies']:,} amplify rounding" * bool(statuses["amplifies"])
-        scope += f", {len(self.unmatched):,} unmatched" * bool(self.unmatched)
+        for count, what in (
+            (statuses["inherits"], "inherit a difference"),
+            (statuses["amplifies"], "amplify rounding"),
+            (len(self.unmatched), "unmatched"),
+        ):
+            if count:
+                scope += f", {count:,} {what}"
         shared = super()._view()
         return View(
             title=f"A: {self._names[0]} · B: {self._names[1]}",

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
-from opscope.client.comparison.distance import limits
 from opscope.hooks.frameworks.naming import Naming
 from opscope.hooks.frameworks.registry import adapter, provides
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
+from opscope.hooks.ops.traits import Traits, traits_of
+from opscope.hooks.tensors.formats import eps_of
+from opscope.hooks.trace.trace import Trace
 
-if TYPE_CHECKING:
-    from opscope.hooks.trace.trace import Trace
+_NO_TRAITS = Traits()
 
 
 def results_of(record: Record) -> Sequence[TensorEntry | None]:
@@ -50,7 +50,7 @@ class Side:
     def coarsest_epsilon(self) -> float:
         dtypes = {entry.dtype for record in self.records for entry in results_of(record) if entry}
         dtypes |= {record.precision.get("autocast") or "float64" for record in self.records}
-        return max((limits(dtype).epsilon for dtype in dtypes), default=0.0)
+        return max((eps_of(dtype) for dtype in dtypes), default=0.0)
 
     def framework(self, record_id: int) -> str:
         return self.records[self._positions[record_id]].framework
@@ -83,6 +83,11 @@ class Side:
 def common_name(record: Record) -> str:
     """PyTorch's name for the op, without the marks of an in-place or a foreach form."""
     return _common_name(record.framework, record.op)
+
+
+def traits(record: Record) -> Traits:
+    """A user's op has none, whatever it is called. A module may have those of the op that it is named for."""
+    return _NO_TRAITS if record.kind == "custom" else traits_of(common_name(record))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -16,29 +16,24 @@ import numpy as np
 from opscope.hooks.auditing.accuracy.conditioning import jittered_replays
 from opscope.hooks.auditing.accuracy.criteria import (
     HIGHEST_SCORE,
-    ExactTrial,
-    RoundedTrial,
-    StatedTrial,
-    Trial,
+    Criterion,
+    ExactCriterion,
+    RoundedCriterion,
+    StatedCriterion,
 )
 from opscope.hooks.auditing.accuracy.pair import Mismatch, Pair, paired
-from opscope.hooks.auditing.accuracy.precision import (
-    as_autocast,
-    largest_finite,
-    limits_of,
-    widened,
-    working_eps,
-)
+from opscope.hooks.auditing.accuracy.precision import as_autocast, largest_finite, widened, working_eps
 from opscope.hooks.auditing.accuracy.ties import untied
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
-from opscope.hooks.auditing.diagnostics.latent_loss import risk_in
-from opscope.hooks.auditing.diagnostics.nonfinite_origin import birth_in
-from opscope.hooks.auditing.diagnostics.precision_loss import loss_in
+from opscope.hooks.auditing.diagnostics.latent_loss import latent_loss_in
+from opscope.hooks.auditing.diagnostics.nonfinite_origin import nonfinite_origin_in
+from opscope.hooks.auditing.diagnostics.precision_loss import precision_loss_in
 from opscope.hooks.auditing.judgement import Fault, Judgement
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import NO_KERNEL, REFERENCE_FAILED, NoReference, Replayer
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.traits import NOT_UNIQUE, Traits
+from opscope.hooks.tensors.formats import limits_of
 
 
 def judge(
@@ -56,14 +51,14 @@ def judge(
     try:
         with np.errstate(all="ignore"):
             call = replace(call, changes=call.changes or tuple(got.changed))
-            return _Hearing(call, got, function, traits).decide(tolerances)
+            return _Check(call, got, function, traits).decide(tolerances)
     except NoReference as error:
         return Judgement(reason=error.reason, detail=error.detail)
     except Mismatch as error:
         return Judgement(HIGHEST_SCORE, fault=Fault("wrong", str(error)))
 
 
-class _Hearing:
+class _Check:
     def __init__(
         self, call: OpCall, got: Results, function: Callable[..., Any] | None, traits: Traits | None
     ) -> None:
@@ -83,25 +78,30 @@ class _Hearing:
             return Judgement(0.0)
         pairs = self._pairs(self._replay(self._seen.mapped(widened)))
         stated = dict(enumerate(tolerances))
-        trials = [self._trial(pair, stated.get(pair.position)) for pair in pairs]
-        self._reconsider([trial for trial in trials if isinstance(trial, RoundedTrial)])
+        criteria = [self._criterion(pair, stated.get(pair.position)) for pair in pairs]
+        self._reconsider([criterion for criterion in criteria if isinstance(criterion, RoundedCriterion)])
 
-        failed = [trial for trial in trials if trial.score > 1]
+        failed = [criterion for criterion in criteria if criterion.score > 1]
         certain = [
             t for t in failed if not traits.loose or not (call.backward or t.pair.position in traits.loose)
         ]
         if certain:
-            worst = max(certain, key=lambda trial: trial.score)
-            fault = replace(worst.fault(call), garbage=_is_garbage(worst.pair))
+            worst = max(certain, key=lambda criterion: criterion.score)
+            fault = replace(worst.fault(call), corrupts=_is_off_by_orders(worst.pair))
             return Judgement(min(worst.score, HIGHEST_SCORE), fault=fault)
         if failed:
             raise NoReference(NOT_UNIQUE)
-        births = (birth_in(call, trial.pair) for trial in trials if trial.nonfinite)
+        origins = (nonfinite_origin_in(call, criterion.pair) for criterion in criteria if criterion.nonfinite)
         losses = (
-            loss_in(call, pair, traits) or risk_in(call, pair, traits) for pair in self._unbounded(pairs)
+            precision_loss_in(call, pair, traits) or latent_loss_in(call, pair, traits)
+            for pair in self._unbounded(pairs)
         )
-        score = max((trial.score for trial in trials), default=0.0)
-        return Judgement(score, birth=next(filter(None, births), None), loss=next(filter(None, losses), None))
+        score = max((criterion.score for criterion in criteria), default=0.0)
+        return Judgement(
+            score,
+            nonfinite=next(filter(None, origins), None),
+            precision_loss=next(filter(None, losses), None),
+        )
 
     def _replay(self, call: OpCall, noise: float = 0, wide: bool = True) -> Results:
         try:
@@ -147,42 +147,42 @@ class _Hearing:
             pairs = [replace(pair, got=np.abs(pair.got), expected=np.abs(pair.expected)) for pair in pairs]
         return [untied(call, pair, traits, self._eps) for pair in pairs] if traits.ties else pairs
 
-    def _trial(self, pair: Pair, tolerance: Tolerance | None) -> Trial:
+    def _criterion(self, pair: Pair, tolerance: Tolerance | None) -> Criterion:
         if tolerance:
-            return StatedTrial(pair, tolerance)
+            return StatedCriterion(pair, tolerance)
         if limits_of(pair.got.dtype):
             return self._rounded(pair)
         return self._exact(pair)
 
-    def _rounded(self, pair: Pair) -> RoundedTrial:
-        trial = RoundedTrial(pair, self._seen, self._traits, self._eps)
+    def _rounded(self, pair: Pair) -> RoundedCriterion:
+        criterion = RoundedCriterion(pair, self._seen, self._traits, self._eps)
         # A gradient's formula may overflow on its way, or use a forward result that did, on any device.
-        if math.isinf(trial.score) and self._call.backward and (narrow := self._narrow()):
+        if math.isinf(criterion.score) and self._call.backward and (narrow := self._narrow()):
             alike = pair.counterpart(narrow)
             if alike is not None and (np.isfinite(pair.got) | ~np.isfinite(alike)).all():
-                trial.excuse_nonfinite()
-        return trial
+                criterion.excuse_nonfinite()
+        return criterion
 
-    def _exact(self, pair: Pair) -> ExactTrial:
-        trial = ExactTrial(pair)
+    def _exact(self, pair: Pair) -> ExactCriterion:
+        criterion = ExactCriterion(pair)
         # A threshold is rounded to the inputs' dtype before they are compared with it.
-        if trial.score > 1 and self._eps and not self._traits.ties and (narrow := self._narrow()):
-            trial.excuse(pair.got == pair.counterpart(narrow))
-        if trial.score > 1 and self._traits.casts:
-            trial.excuse(_undefined_as(pair.got.dtype, self._call.inputs[0], pair.got.shape))
-        return trial
+        if criterion.score > 1 and self._eps and not self._traits.ties and (narrow := self._narrow()):
+            criterion.excuse(pair.got == pair.counterpart(narrow))
+        if criterion.score > 1 and self._traits.casts:
+            criterion.excuse(_undefined_as(pair.got.dtype, self._call.inputs[0], pair.got.shape))
+        return criterion
 
-    def _reconsider(self, trials: list[RoundedTrial]) -> None:
-        """Gives the trials that failed the benefit of the op's conditioning."""
-        doubtful = [trial for trial in trials if trial.score > 1]
+    def _reconsider(self, criteria: list[RoundedCriterion]) -> None:
+        """Gives the criteria that failed the benefit of the op's conditioning."""
+        doubtful = [criterion for criterion in criteria if criterion.score > 1]
         if not doubtful or (self._traits.moves and not self._call.backward):
             return
         for results, ends_round in jittered_replays(self._seen, self._traits, self._eps, self._replay):
-            for trial in doubtful:
-                trial.learn(results)
+            for criterion in doubtful:
+                criterion.learn(results)
             del results
             if ends_round:
-                doubtful = [trial for trial in doubtful if not trial.settle()]
+                doubtful = [criterion for criterion in doubtful if not criterion.settle()]
                 if not doubtful:
                     return
 
@@ -204,7 +204,7 @@ class _Hearing:
         )
 
 
-def _is_garbage(pair: Pair) -> bool:
+def _is_off_by_orders(pair: Pair) -> bool:
     got, expected = largest_finite(pair.got), largest_finite(pair.expected)
     return got > 16 * expected or expected > 16 * got
 

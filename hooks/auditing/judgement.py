@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from opscope.hooks.auditing.results import Evidence, Kind, Worst
-
-REPETITION = "repetition"
+from opscope.hooks.ops.traits import Rounding
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,9 +18,9 @@ class Fault:
     worst: Worst | None = None
     excess: float | None = None
     evidence: Evidence | None = None
-    waits_for: str = ""
-    """For a loss that matters only later: what an op's trait `magnifies` must hold, or `REPETITION`."""
-    garbage: bool = False
+    latent: Rounding | None = None
+    """Set for a precision loss that matters only if something magnifies it."""
+    corrupts: bool = False
     """Whether a wrong result is of another order of magnitude than the right one."""
 
 
@@ -34,14 +33,14 @@ class Judgement:
     """Why it could not, as in `Unchecked`."""
     fault: Fault | None = None
     """Set if the results are not what a correct kernel gives."""
-    loss: Fault | None = None
+    precision_loss: Fault | None = None
     """Set if they are correct, and yet destroy information."""
-    birth: Fault | None = None
+    nonfinite: Fault | None = None
     """Set if they hold a NaN or Inf that a correct kernel gives too. Whether it does harm shows later."""
 
     def with_evidence(self, change: Callable[[Evidence], Evidence | None]) -> Judgement:
-        fault, loss, birth = (
+        fault, precision_loss, nonfinite = (
             replace(found, evidence=change(found.evidence)) if found and found.evidence else found
-            for found in (self.fault, self.loss, self.birth)
+            for found in (self.fault, self.precision_loss, self.nonfinite)
         )
-        return replace(self, fault=fault, loss=loss, birth=birth)
+        return replace(self, fault=fault, precision_loss=precision_loss, nonfinite=nonfinite)

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from opscope.hooks.auditing.accuracy.pair import paired
-from opscope.hooks.auditing.diagnostics.nonfinite_origin import birth_in
+from opscope.hooks.auditing.diagnostics.nonfinite_origin import nonfinite_origin_in
 from opscope.hooks.auditing.gaps import INPUTS_LOST, RAISED, RANDOM_INSIDE, UNREADABLE
 from opscope.hooks.auditing.judgement import Fault, Judgement
 from opscope.hooks.auditing.reference.process import REFERENCE
@@ -52,25 +50,20 @@ def call_of(record: Record) -> OpCall:
         changes=tuple(record.changed),
         repeats=dict(record.repeats),
         strides=[entry.strides for entry in record.inputs],
+        device=next((entry.device for entry in (*record.outputs, *record.inputs)), "cpu").partition(":")[0],
+        custom=record.kind != "builtin",
     )
 
 
 class RecordCheck:
     def __init__(self, record: Record, forward: Forward, saved_inputs: SavedInputs) -> None:
         self._record, self._forward = record, forward
-        self._call, self._got = forward.call, Results()
+        self.call, self._got = forward.call, Results()
         try:
             self._read(saved_inputs)
             self.judgement = self._judge()
         except NoReference as error:
             self.judgement = Judgement(reason=error.reason, detail=error.detail)
-
-    def takes_beyond(self, size: float) -> bool:
-        """Whether a finite value larger than `size` goes into the call."""
-        arrays = [
-            array for array in (*self._call.inputs, *(self._call.grad_outputs or ())) if array is not None
-        ]
-        return any((np.isfinite(array) & (np.abs(array).astype(float) > size)).any() for array in arrays)
 
     def finding(self, fault: Fault) -> Finding:
         record = self._record
@@ -87,14 +80,16 @@ class RecordCheck:
             evidence=fault.evidence and _copied(fault.evidence),
         )
 
-    def birth(self) -> Finding | None:
+    def nonfinite(self) -> Finding | None:
         """The finding that the record's NaN or Inf would be."""
         if self.judgement.fault:
             return self.finding(self.judgement.fault)
-        fault = self.judgement.birth
+        fault = self.judgement.nonfinite
         if fault is None:  # The op was not replayed, or only moves values.
-            births = (birth_in(self._call, pair) for pair in paired(self._call, self._got, self._got))
-            fault = next(filter(None, births), None)
+            origins = (
+                nonfinite_origin_in(self.call, pair) for pair in paired(self.call, self._got, self._got)
+            )
+            fault = next(filter(None, origins), None)
         return self.finding(fault) if fault else None
 
     def _read(self, saved_inputs: SavedInputs) -> None:
@@ -106,7 +101,7 @@ class RecordCheck:
             changed = {
                 n: _value(entry) for n, entry in record.changed.items() if entry.content_id not in returned
             }
-            self._call = replace(forward.call, inputs=[_value(entry) for entry in record.inputs])
+            self.call = replace(forward.call, inputs=[_value(entry) for entry in record.inputs])
             self._got = Results(_values(record.outputs), changed)
             return
         if len(forward.saved) < len(forward.inputs):
@@ -115,7 +110,7 @@ class RecordCheck:
             inputs = [saved_inputs.read(kept) for kept in forward.saved]
         except OSError as error:
             raise NoReference(INPUTS_LOST, str(error)) from None
-        self._call = replace(
+        self.call = replace(
             forward.call,
             inputs=inputs,
             requires_grad=[entry is not None for entry in record.grad_inputs],
@@ -126,7 +121,7 @@ class RecordCheck:
         self._got = Results(_values(record.grad_inputs))
 
     def _judge(self) -> Judgement:
-        call, got, traits = self._call, self._got, self._forward.traits
+        call, got, traits = self.call, self._got, self._forward.traits
         if traits.skip:
             return Judgement(reason=traits.skip)
         replayer = adapter(call.framework, Replayer)

@@ -16,8 +16,8 @@ from opscope.hooks.auditing.findings_log import FindingsLog
 from opscope.hooks.auditing.gaps import COLLECTIVE, EARLIER_STEP, WHOLE_MODULE
 from opscope.hooks.auditing.record_check import Forward, RecordCheck, call_of, shapes_of
 from opscope.hooks.auditing.saved_inputs import SavedInputs
-from opscope.hooks.auditing.tracking.corruption import GARBAGE, Garbage, garbage_explains
-from opscope.hooks.auditing.tracking.latent_loss import Risk, Risks
+from opscope.hooks.auditing.tracking.corruption import CORRUPTED, Corruption, corruption_explains
+from opscope.hooks.auditing.tracking.latent_loss import PrecisionLoss, PrecisionLosses
 from opscope.hooks.auditing.tracking.nonfinite import Nonfinite, Taint
 from opscope.hooks.auditing.user_references import key_for
 from opscope.hooks.frameworks.registry import adapter, provides
@@ -43,7 +43,7 @@ class AuditSink(Sink):
     ) -> None:
         self._log, self._saved_inputs, self._references = log, saved_inputs, references
         self._phases = phases or (FORWARD, BACKWARD)
-        self._nonfinite, self._risks, self._garbage = Nonfinite(log), Risks(), Garbage()
+        self._nonfinite, self._losses, self._corruption = Nonfinite(log), PrecisionLosses(), Corruption()
         self._forwards: dict[int | None, Forward] = {}
         self._released: deque[int | None] = deque()
         self._step = 0
@@ -125,9 +125,9 @@ class AuditSink(Sink):
 
     def _conclude(self, record: Record, forward: Forward, check: RecordCheck) -> None:
         judgement, op = check.judgement, plain_name(record.op)
-        takes_garbage = self._garbage.follow(record, judgement.fault)
-        if takes_garbage and garbage_explains(check):
-            self._log.verdict(record, None, GARBAGE)
+        corrupted = self._corruption.follow(record, judgement.fault)
+        if corrupted and corruption_explains(check.call, judgement.fault):
+            self._log.verdict(record, None, CORRUPTED)
             self._nonfinite.disown(record)
             return
         verdict = self._log.verdict(record, judgement.score, judgement.reason, judgement.detail)
@@ -138,13 +138,13 @@ class AuditSink(Sink):
             self._nonfinite.disown(record)
             return
 
-        risk = None
-        if (loss := judgement.loss) and not takes_garbage:
+        loss = None
+        if (lossy := judgement.precision_loss) and not corrupted:
             line = op, record.file, record.line
-            risk = Risk(loss, partial(self._log.fold, line, verdict, partial(check.finding, loss)))
-        self._risks.follow(record, forward.traits, risk)
+            loss = PrecisionLoss(lossy, partial(self._log.fold, line, verdict, partial(check.finding, lossy)))
+        self._losses.follow(record, forward.traits, loss)
         saved = forward.taint if record.phase == BACKWARD else Taint()
-        self._nonfinite.follow(record, forward.traits, saved, verdict, check.birth)
+        self._nonfinite.follow(record, forward.traits, saved, verdict, check.nonfinite)
 
     def _note_precision(self, record: Record, traits: Traits) -> None:
         if dtype := record.precision.get("autocast"):

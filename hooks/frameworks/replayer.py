@@ -31,7 +31,7 @@ class Replayer(Part, ABC):
 
     def traits(self, call: OpCall) -> Traits:
         """What is special about this call. It has no values yet when the worker asks."""
-        return traits_of(call.op)
+        return traits_of(call.op) if call.builtin else Traits()
 
     @abstractmethod
     def resolve(self, call: OpCall) -> Callable[..., Any]:

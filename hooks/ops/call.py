@@ -46,10 +46,18 @@ class OpCall:
     strides: Sequence[tuple[int, ...]] = ()
     grad_strides: Sequence[tuple[int, ...] | None] = ()
     """Those of `inputs` and `grad_outputs` on the device, in elements. Empty if they are the arrays' own."""
+    device: str = "cpu"
+    """The kind of device that it ran on, such as `cuda`."""
+    custom: bool = False
+    """Whether it is a user's op, whatever it is called and whatever function it wraps."""
 
     @property
     def backward(self) -> bool:
         return self.grad_outputs is not None
+
+    @property
+    def builtin(self) -> bool:
+        return not self.custom and self.function.partition(".")[0] == self.framework
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         """What the template has for a parameter that may be passed either way."""

@@ -1,20 +1,43 @@
-"""What is special about an op. An op with no row is a smooth function with one right answer."""
+"""What is special about each of a framework's own ops. The audit and the comparison both read this table.
+
+An op with no row, and any op of a user's, is a smooth function of several stages with one right answer.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from functools import cache
-from typing import Any
+import enum
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+from opscope.hooks.ops import families as ops
 
 RANDOM = "random"
 UNINITIALISED = "uninitialised memory"
 NOT_UNIQUE = "more than one right answer"
-ANGLE = "angle"
-DIFFERENCE = "difference"
-NEAR_ONE = "near one"
-RAMP = "ramp"
-FACTOR = "factor"
+
+
+class Rounding(enum.Enum):
+    """A loss of precision that is harmless until something magnifies it."""
+
+    ANGLE = "an angle is rounded coarsely"
+    DIFFERENCE = "a difference cancels"
+    NEAR_ONE = "small values vanish beside 1"
+    RAMP = "evenly spaced values merge"
+    FACTOR = "a factor of large values is rounded"
+    UPDATE = "an update is lost, which its own repetition magnifies"
+
+
+class Reduction(enum.Enum):
+    SUM = enum.auto()
+    MEAN = enum.auto()
+    LOSS = enum.auto()
+
+
+class Part(enum.Enum):
+    """Of a function: its value, and so its slope too, or its slope alone."""
+
+    VALUE = enum.auto()
+    SLOPE = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,33 +45,55 @@ class Traits:
     # How it is replayed.
     skip: str = ""
     """Why it never is."""
+    random: bool = False
+    """It draws random numbers, at least in training."""
     drops: bool = False
     """It has dropout inside, and is judged on a rerun without."""
-    engine: str = ""
-    """The precision setting that may round its inputs, as TF32 does: `matmul` or `conv`."""
+    engine: Literal["", "matmul", "conv"] = ""
+    """The precision setting that may round its inputs, as TF32 does."""
     multiplies: bool = False
     """It is one matrix product, so replaying its backward needs no forward result."""
 
-    # How much error it is allowed.
+    # What it computes.
     moves: bool = False
     """It only moves or picks values, so a replay in their own dtype gives the same bits."""
     gathers: bool = False
     """It may move one value to many places, so its backward is a sum."""
     casts: bool = False
+    overwrites: bool = False
+    """It writes to its first argument without reading it."""
     pointwise: bool = False
-    """Each result is rounded once from a few inputs, so large neighbours excuse no error."""
-    cancels: bool = False
-    """Its usual formula adds 1 to something, so a tiny result is only as good as 1 is."""
+    """Each result comes from a few inputs, so large neighbours excuse no error."""
+    elementary: bool = False
+    """It is one function of a math library, with no intermediate value to round."""
+    multilinear: bool = False
+    """Each result is a sum of products of its inputs' elements, with no negative coefficient."""
+    scatters: bool = False
+    """It adds each term straight into its result."""
+    convolves: bool = False
+    reduction: Reduction | None = None
+    attends: bool = False
+    layered: bool = False
+    """It is a whole layer, or several."""
     resamples: bool = False
     """It computes coordinates, whose rounding grows with the size of the image."""
-    sums_channels: bool = False
-    """Its statistics are sums over every axis but the second."""
-    transforms: bool = False
-    """A kernel may use Winograd's transforms, which spread each result's rounding over its neighbours."""
-    decays: bool = False
-    """It takes a factor just below 1 from 1, which magnifies the factor's rounding to float32."""
-    sums_narrowly: bool = False
-    """PyTorch's CPU kernel sums its parameters' gradients in 16 bits. That passes while sums are short."""
+    per_channel: bool = False
+    """Its statistics are sums over the axes other than the second."""
+
+    # Where it is ill-conditioned.
+    adds_one: bool = False
+    """Its usual formula adds 1 to something, so a tiny result is only as accurate as 1 is."""
+    cancels: bool = False
+    """It is a sum of a few terms of either sign."""
+    centres: bool = False
+    """It subtracts its input's mean."""
+    logarithm: bool = False
+    steep: bool = False
+    """Its condition number grows with its input."""
+    pole: Part | None = None
+    """What is unbounded where its last input nears 0."""
+    jump: Part | None = None
+    """What is discontinuous."""
 
     # Which of its results are not unique.
     ignored: tuple[int, ...] = ()
@@ -57,6 +102,10 @@ class Traits:
     """It picks among elements, and any of several equal ones is right."""
     axis: int | None = None
     """With `ties`: the position of the argument that names the axis. None for pooling."""
+    indices: int = 1
+    """With `ties`: which output says what was picked."""
+    flattens: bool = False
+    """With `ties`: without an axis it picks from the whole tensor, not along the last axis."""
     ranks: bool = False
     """With `ties`: it picks no element twice."""
     signs: bool = False
@@ -78,119 +127,127 @@ class Traits:
     unscales: bool = False
     """It is a gradient scaler's check for overflows."""
 
-    # How it can lose information.
+    # How it can lose precision.
     adds: bool = False
     """It adds to its first argument."""
     counts: bool = False
     """It is a way to compute positions, or other whole numbers."""
     subtracts: bool = False
+    divides: bool = False
     scales: bool = False
-    """It multiplies, so a factor's relative error is its result's too."""
+    """It multiplies or divides, so a factor's relative error is its result's too."""
     promotes: bool = False
     """It casts an integer input to the dtype of the floats beside it."""
-    magnifies: tuple[str, ...] = ()
-    """Which roundings of its last input ruin its result. `risk.py` has a rule for each."""
+    magnifies: tuple[Rounding, ...] = ()
+    """Which roundings of its last input ruin its result."""
 
 
-_VIEWS = """
-    view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze expand_dims transpose permute
-    t T mT H mH adjoint swapaxes swapdims movedim moveaxis narrow select split split_with_sizes tensor_split
-    chunk hsplit vsplit dsplit unbind contiguous clone detach data cpu cuda npu mlu xpu pin_memory real
-    imag conj resolve_* view_as_* atleast_?d cat concat concatenate stack hstack vstack dstack column_stack
-    flip fliplr flipud roll rot90 tril triu diag diagonal diag_embed pixel_shuffle pixel_unshuffle
-    channel_shuffle zero zeros zeros_like new_zeros ones ones_like new_ones eye neg negative abs absolute
-    sign floor ceil trunc relu nextafter
-"""
-_GATHERS = """
-    getitem index_select gather take take_along_* embedding expand expand_as broadcast_* repeat
-    repeat_interleave tile pad unfold meshgrid masked_select masked_fill masked_scatter index_fill index_copy
-    where fill full full_like new_full clamp clamp_m?? clip maximum minimum fmax fmin nan_to_num
-"""
-_CASTS = "to type type_as astype cast half bfloat16 float double int long short char byte copy setitem"
-_CONSTRUCTORS = "tensor as_tensor asarray new_tensor scalar_tensor"
-_ARITHMETIC = "add sub subtract rsub mul multiply div divide true_divide pow square addcmul addcdiv lerp"
-_FUNCTIONS = """
-    sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh asin acos atan atan2
-    asinh acosh atanh arc* erf erfc erfinv logit xlogy hypot round frac fmod remainder floor_divide
-    leaky_relu relu6 hardtanh threshold softsign hardshrink softshrink eq ne lt le gt ge
-"""
-_ACTIVATIONS = """
-    gelu silu mish elu selu celu softplus sigmoid tanh logsigmoid log_sigmoid tanhshrink hardswish
-    hardsigmoid *ndtr logaddexp logaddexp2
-"""
-_LOSSES = "*cross_entropy* *log_softmax *logsumexp logcumsumexp *soft_margin_loss ctc_loss cosine_*"
-_PRODUCTS = """
-    linear bilinear matmul mm bmm mv addmm addmv addbmm baddbmm einsum tensordot inner dot *multi_dot
-    *matrix_power grouped_mm cdist *attention* *transformer*
-"""
-_RECURRENT = "lstm gru rnn_tanh rnn_relu"
-_EXTREMES = "max min amax amin aminmax argmax argmin median nanmedian mode cummax cummin sort argsort"
+_COPIES = f"{ops.VIEWS} {ops.REARRANGEMENTS} {ops.GATHERS} {ops.CASTS} {ops.CONSTRUCTORS}"
+_LAYERS = f"{ops.ATTENTIONS} {ops.RECURRENT} {ops.CELLS} transformer_encoder_layer_fwd"
+_PICKS = f"{ops.EXTREMES} topk kthvalue {ops.MAX_POOLS}"
 
-_ROWS: list[tuple[str, dict[str, Any]]] = [
-    (
-        "rand rand_like randn* randint* randperm bernoulli multinomial normal uniform *_normal",
-        {"skip": RANDOM},
-    ),
-    ("*_uniform random poisson exponential geometric cauchy gumbel_softmax orthogonal", {"skip": RANDOM}),
-    ("empty empty_* new_empty* resize resize_as", {"skip": UNINITIALISED}),
-    ("as_strided* set", {"skip": "reads memory outside its inputs"}),
-    ("amp_*", {"skip": "gradient scaling"}),
-    ("amp_foreach_non_finite_check_and_unscale", {"unscales": True}),
-    (f"scaled_dot_product_attention {_RECURRENT}", {"drops": True}),
-    ("linear matmul mm bmm addmm baddbmm", {"multiplies": True}),
-    (_PRODUCTS, {"engine": "matmul"}),
-    (f"conv?d conv_transpose?d convolution {_RECURRENT} *_cell", {"engine": "conv"}),
-    (f"{_VIEWS} {_GATHERS} {_CASTS} {_CONSTRUCTORS}", {"moves": True, "pointwise": True, "selects": True}),
-    (f"{_GATHERS} {_CASTS}", {"gathers": True}),
-    (f"{_CASTS} {_CONSTRUCTORS}", {"casts": True}),
-    (f"{_ARITHMETIC} {_FUNCTIONS} {_ACTIVATIONS}", {"pointwise": True}),
-    (f"{_ACTIVATIONS} {_LOSSES}", {"cancels": True, "saturates": True}),
-    ("interpolate upsample* grid_sample*", {"resamples": True}),
-    ("layer_norm native_layer_norm embedding", {"sums_narrowly": True}),
-    ("conv2d conv_transpose2d convolution", {"transforms": True}),
-    ("*batch_norm* instance_norm fused_*", {"decays": True}),
-    ("*batch_norm*", {"sums_channels": True}),
-    ("native_batch_norm* cudnn_batch_norm", {"ignored": (1, 2, 3)}),
-    (f"{_EXTREMES} topk kthvalue *max_pool*", {"ties": True, "selects": True}),
-    (_EXTREMES, {"axis": 1}),
-    ("topk kthvalue", {"axis": 2}),
-    ("sort argsort topk", {"ranks": True}),
-    ("svd linalg_svd", {"signs": True, "loose": (0, 2)}),
-    ("eigh linalg_eigh", {"signs": True, "loose": (1,)}),
-    ("qr linalg_qr", {"signs": True, "loose": (0,)}),
-    ("*eig *eigvals *lu_factor* lu linalg_lu *ldl_factor* geqrf *lstsq lobpcg", {"loose": (0, 1, 2, 3)}),
-    ("nansum nanmean nll_loss index_put scatter relu6 hardtanh threshold", {"selects": True}),
-    ("clamp clamp_m?? clip nan_to_num maximum minimum max min", {"clips": True}),
-    ("*softmax softmin exp exp2 expm1 erf erfc atan *attention*", {"saturates": True}),
-    ("exp exp2 expm1 cosh", {"explodes": True}),
-    (
-        "isnan isinf isfinite isneginf isposinf isclose eq ne lt le gt ge any all *_like new_*",
-        {"inspects": True},
-    ),
-    ("sub subtract rsub", {"subtracts": True}),
-    ("mul multiply div divide true_divide outer ger matmul mm bmm einsum", {"scales": True}),
-    ("add sub subtract mul multiply outer cat concat concatenate *stack", {"promotes": True}),
-    ("sin cos tan polar", {"magnifies": (ANGLE, RAMP, FACTOR)}),
-    ("*softmax *attention* cumprod grid_sample*", {"magnifies": (RAMP,)}),
-    ("sqrt rsqrt reciprocal div divide true_divide", {"magnifies": (DIFFERENCE,)}),
-    ("log log2 log10", {"magnifies": (DIFFERENCE, NEAR_ONE)}),
-    ("add sub subtract addcmul addcdiv lerp fused_*", {"adds": True}),
-    (
-        "arange linspace cumsum add sub subtract rsub mul multiply pow square sum matmul mm bmm",
-        {"counts": True},
-    ),
+_ROWS: list[tuple[str, Traits]] = [
+    # How it is replayed.
+    (ops.DRAWS, Traits(skip=RANDOM, random=True, overwrites=True)),
+    (ops.DROPOUTS, Traits(random=True)),
+    (ops.ALLOCATIONS, Traits(skip=UNINITIALISED)),
+    ("as_strided as_strided_copy as_strided_scatter set", Traits(skip="reads memory outside its inputs")),
+    ("amp_update_scale", Traits(skip="gradient scaling")),
+    ("amp_foreach_non_finite_check_and_unscale", Traits(skip="gradient scaling", unscales=True)),
+    (f"scaled_dot_product_attention {ops.RECURRENT}", Traits(drops=True)),
+    (ops.MATMULS, Traits(multiplies=True)),
+    (f"{ops.PRODUCTS} bilinear multi_dot chain_matmul matrix_power cdist", Traits(engine="matmul")),
+    (f"{ops.ATTENTIONS} transformer_encoder_layer_fwd", Traits(engine="matmul")),
+    (f"{ops.CONVOLUTIONS} {ops.RECURRENT} {ops.CELLS}", Traits(engine="conv")),
+    # What it computes.
+    (_COPIES, Traits(moves=True, pointwise=True, selects=True)),
+    (ops.NEAREST, Traits(moves=True, selects=True)),
+    (f"{ops.GATHERS} {ops.CASTS} {ops.NEAREST}", Traits(gathers=True)),
+    (f"{ops.CASTS} {ops.CONSTRUCTORS}", Traits(casts=True)),
+    ("copy fill zero", Traits(overwrites=True)),
+    (ops.FUNCTIONS, Traits(pointwise=True, elementary=True)),
+    (ops.FORMULAS, Traits(pointwise=True)),
+    (f"{ops.SUMS} {ops.MEANS} {ops.PRODUCTS} outer ger kron addr", Traits(multilinear=True)),
+    (ops.SCATTERED_SUMS, Traits(multilinear=True, scatters=True)),
+    (ops.CONVOLUTIONS, Traits(multilinear=True, convolves=True)),
+    (ops.SUMS, Traits(reduction=Reduction.SUM)),
+    (f"{ops.MEANS} std_mean var_mean", Traits(reduction=Reduction.MEAN)),
+    (ops.LOSSES, Traits(reduction=Reduction.LOSS)),
+    (ops.ATTENTIONS, Traits(attends=True)),
+    (_LAYERS, Traits(layered=True)),
+    (f"{ops.INTERPOLATIONS} {ops.GRID_SAMPLES}", Traits(resamples=True)),
+    (f"{ops.BATCH_NORMS} instance_norm", Traits(per_channel=True, centres=True)),
+    # Where it is ill-conditioned.
+    (f"{ops.ACTIVATIONS} {ops.LOG_LOSSES}", Traits(adds_one=True, saturates=True)),
+    ("log_softmax logsumexp logcumsumexp", Traits(adds_one=True, saturates=True)),
+    ("cosine_similarity cosine_embedding_loss", Traits(adds_one=True, saturates=True)),
+    (f"add {ops.SUBTRACTIONS} {ops.UPDATES} diff cross", Traits(cancels=True)),
+    (f"{ops.LAYER_NORMS} group_norm native_group_norm var var_mean std std_mean", Traits(centres=True)),
+    (ops.LOGARITHMS, Traits(logarithm=True)),
+    ("exp exp2 expm1 sin cos tan sinh cosh polar sigmoid tanh", Traits(steep=True)),
+    (f"{ops.SOFTMAXES} {ops.CROSS_ENTROPIES}", Traits(steep=True)),
+    (f"{ops.DIVISIONS} {ops.LOGARITHMS} reciprocal rsqrt addcdiv atan2", Traits(pole=Part.VALUE)),
+    ("sqrt", Traits(pole=Part.SLOPE)),
+    ("round floor ceil trunc sign sgn frac fmod remainder floor_divide heaviside", Traits(jump=Part.VALUE)),
+    ("fake_quantize_per_tensor_affine fake_quantize_per_channel_affine", Traits(jump=Part.VALUE)),
+    ("quantize_per_tensor quantize_per_channel", Traits(jump=Part.VALUE)),
+    (f"unique unique_consecutive histc histogram histogramdd {ops.SOLVERS}", Traits(jump=Part.VALUE)),
+    ("relu relu6 leaky_relu prelu rrelu rnn_relu rnn_relu_cell threshold abs", Traits(jump=Part.SLOPE)),
+    ("hardtanh hardswish hardsigmoid hardshrink softshrink l1_loss msort", Traits(jump=Part.SLOPE)),
+    (f"{ops.CLAMPS} {_PICKS} {ops.GRID_SAMPLES}", Traits(jump=Part.SLOPE)),
+    # Which of its results are not unique.
+    (ops.NATIVE_BATCH_NORMS, Traits(ignored=(1, 2, 3))),
+    (_PICKS, Traits(ties=True, selects=True)),
+    (ops.EXTREMES, Traits(axis=1)),
+    ("topk kthvalue", Traits(axis=2)),
+    ("argmax argmin", Traits(indices=0, flattens=True)),
+    ("argsort", Traits(indices=0)),
+    ("sort argsort topk", Traits(ranks=True)),
+    ("svd linalg_svd", Traits(signs=True, loose=(0, 2))),
+    ("eigh linalg_eigh", Traits(signs=True, loose=(1,))),
+    ("qr linalg_qr", Traits(signs=True, loose=(0,))),
+    ("eig eigvals linalg_eig linalg_eigvals geqrf lstsq linalg_lstsq lobpcg", Traits(loose=(0, 1, 2, 3))),
+    ("lu linalg_lu lu_factor lu_factor_ex ldl_factor ldl_factor_ex", Traits(loose=(0, 1, 2, 3))),
+    # What becomes of a NaN or Inf.
+    ("nansum nanmean nll_loss index_put scatter relu6 hardtanh threshold", Traits(selects=True)),
+    (f"{ops.CLAMPS} max min", Traits(clips=True)),
+    (f"{ops.SOFTMAXES} softmin exp exp2 expm1 erf erfc atan {ops.ATTENTIONS}", Traits(saturates=True)),
+    ("exp exp2 expm1 cosh", Traits(explodes=True)),
+    (f"isnan isinf isfinite isneginf isposinf isclose {ops.COMPARISONS} any all", Traits(inspects=True)),
+    ("empty_like zeros_like ones_like full_like rand_like randn_like randint_like", Traits(inspects=True)),
+    ("new_empty new_empty_strided new_zeros new_ones new_full new_tensor", Traits(inspects=True)),
+    # How it can lose precision.
+    (f"add sub subtract {ops.UPDATES} {ops.FUSED_OPTIMIZERS}", Traits(adds=True)),
+    (f"arange linspace cumsum add {ops.SUBTRACTIONS} mul multiply pow square", Traits(counts=True)),
+    ("sum matmul mm bmm", Traits(counts=True)),
+    (ops.SUBTRACTIONS, Traits(subtracts=True)),
+    (ops.DIVISIONS, Traits(divides=True)),
+    (f"mul multiply {ops.DIVISIONS} outer ger matmul mm bmm einsum", Traits(scales=True)),
+    (f"add sub subtract mul multiply outer {ops.JOINS}", Traits(promotes=True)),
+    ("sin cos tan polar", Traits(magnifies=(Rounding.ANGLE, Rounding.RAMP, Rounding.FACTOR))),
+    (f"{ops.SOFTMAXES} {ops.ATTENTIONS} cumprod {ops.GRID_SAMPLES}", Traits(magnifies=(Rounding.RAMP,))),
+    (f"sqrt rsqrt reciprocal {ops.DIVISIONS}", Traits(magnifies=(Rounding.DIFFERENCE,))),
+    (ops.LOGARITHMS, Traits(magnifies=(Rounding.DIFFERENCE, Rounding.NEAR_ONE))),
 ]
 
 
-@cache
+def _by_name(rows: list[tuple[str, Traits]]) -> dict[str, Traits]:
+    """Each op has what every row that names it sets."""
+    table: dict[str, Traits] = {}
+    for names, row in rows:
+        special = {f.name: value for f in fields(row) if (value := getattr(row, f.name)) != f.default}
+        for name in names.split():
+            table[name] = replace(table[name], **special) if name in table else row
+    return table
+
+
+TABLE = _by_name(_ROWS)
+_ORDINARY = Traits()
+
+
 def traits_of(op: str) -> Traits:
-    """The traits of `op`, which its in-place and foreach forms share."""
-    name = plain_name(op).removeprefix("foreach_")
-    traits = Traits()
-    for patterns, special in _ROWS:
-        if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
-            traits = replace(traits, **special)
-    return traits
+    """The traits of a framework's own `op`, which its in-place and foreach forms share."""
+    return TABLE.get(plain_name(op).removeprefix("foreach_"), _ORDINARY)
 
 
 def plain_name(op: str) -> str:

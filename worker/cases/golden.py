@@ -8,7 +8,6 @@ from functools import partial
 from operator import is_
 from typing import Any
 
-from opscope.hooks.auditing.accuracy.precision import eps_of
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.judgement import Fault, Judgement
@@ -17,6 +16,7 @@ from opscope.hooks.frameworks.caller import NoBackward
 from opscope.hooks.frameworks.registry import FRAMEWORKS
 from opscope.hooks.frameworks.replayer import REFERENCE_FAILED
 from opscope.hooks.ops.call import Array, OpCall, Results
+from opscope.hooks.tensors.formats import eps_of
 from opscope.worker.cases.case import BadCase, Case
 from opscope.worker.cases.functions import find_function, framework_of, is_in_place, op_name, tensors_in
 from opscope.worker.cases.kernel import Kernel, same_bits

@@ -50,7 +50,6 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "group_norm": {"ignored": (1, 2)},
     "layer_norm": {"ignored": (1, 2)},
     "rms_norm": {"ignored": (1,)},
-    "one_hot": {"moves": True},
 }
 
 
@@ -59,6 +58,8 @@ class MindSporeReplayer(Replayer):
         self._precise: dict[tuple[Any, ...], bool | None] = {}
 
     def traits(self, call: OpCall) -> Traits:
+        if not call.builtin:
+            return Traits()
         name = NAMING.ops.get(call.op, call.op)
         return replace(traits_of(name), drops=False, **_SPECIAL.get(name, {}))
 

@@ -33,12 +33,11 @@ class Noise(_Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        name = func.overloadpacket.__name__
-        traits = traits_of(name)
-        if func.is_view or name in ("_unsafe_view", "_to_copy") or traits.moves or traits.ties:
+        traits = traits_of(func.overloadpacket.__name__)
+        if func.is_view or traits.moves or traits.ties:
             return result
         # The logarithm of a rounded sum near 1 is off by that rounding, however small it is itself.
-        least = self._size if traits.cancels and not traits.pointwise else self._least
+        least = self._size if traits.adds_one and not traits.pointwise else self._least
         for tensor in leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.float64, torch.complex128):
                 steps = tensor.sgn().mul_(least).add_(tensor, alpha=self._size).nan_to_num_(0, 0, 0)

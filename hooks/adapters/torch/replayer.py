@@ -31,7 +31,7 @@ class TorchReplayer(Replayer):
     def traits(self, call: OpCall) -> Traits:
         if call.function.startswith("torch.ops.") and not call.function.startswith(_NAMESPACES):
             return Traits()
-        return traits_of(call.op)
+        return super().traits(call)
 
     def resolve(self, call: OpCall) -> Callable[..., Any]:
         if call.function in _TRANSFERS:
@@ -167,9 +167,9 @@ class _Weighed(torch.autograd.Function):
 
 def _dropout_place(call: OpCall) -> tuple[int, str] | None:
     """The position and the name of the call's dropout probability."""
-    if not traits_of(call.op).drops:
+    if not ADAPTER.traits(call).drops:
         return None
-    if call.op == "scaled_dot_product_attention":
+    if traits_of(call.op).attends:
         return 4, "dropout_p"
     return next(
         ((n, "dropout") for n, given in enumerate(call.template[0]) if isinstance(given, float)), None

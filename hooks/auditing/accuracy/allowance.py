@@ -15,16 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opscope.hooks.auditing.accuracy.pair import Pair
-from opscope.hooks.auditing.accuracy.precision import (
-    FLOAT32_EPS,
-    MASK_LEVEL,
-    largest_finite,
-    limits_of,
-    wide_dtype,
-)
+from opscope.hooks.auditing.accuracy.precision import largest_finite, wide_dtype
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.traits import Traits
+from opscope.hooks.tensors.formats import FLOAT32_EPS, MASK_LEVEL, limits_of
 
 _ROUNDING_STEPS = 2.0
 _HALF_STEP = 0.5 + 2**-7  # A cast may go through float32, and so round twice.
@@ -92,7 +87,7 @@ def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allow
     assert limits
     strict = traits.pointwise and not call.backward and pair.got.dtype.kind != "c"
     if traits.moves and not call.backward:
-        return Allowance(_HALF_STEP * limits.eps, limits.least, strict=strict)
+        return Allowance(_HALF_STEP * limits.eps, limits.smallest_kept, strict=strict)
 
     accumulator = min(eps, FLOAT32_EPS)
     summed = not traits.pointwise or any(pair.got.size < array.size for array in _sources(call))
@@ -100,17 +95,20 @@ def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allow
     if traits.resamples:
         growth += 4 * max(max(array.shape, default=1) for array in (pair.got, *_sources(call)))
     typical = 0.0 if summed else _typical(pair)
-    absolute = _ROUNDING_STEPS * limits.least + growth * accumulator * typical
-    if traits.cancels:
+    absolute = _ROUNDING_STEPS * limits.smallest_kept + growth * accumulator * typical
+    if traits.adds_one:
         absolute += _FEW_TERMS * accumulator * _unit(call)
     return Allowance(
         relative=_ROUNDING_STEPS * max(eps, limits.eps) + growth * accumulator,
         absolute=absolute,
-        tail=(2 if traits.cancels else 0.5) * eps * typical,
+        tail=(2 if traits.adds_one else 0.5) * eps * typical,
         neighbours=(growth + _WINOGRAD * _may_transform(call, traits)) * accumulator if summed else 0.0,
         spreads=(_SPREADS if summed else _SPREADS_POINTWISE) + 2 * growth * accumulator / eps,
         slack=_NARROW_SUMS
-        if traits.sums_narrowly and call.backward and pair.position and eps > accumulator
+        if call.op in ("layer_norm", "native_layer_norm", "embedding")
+        and call.backward
+        and pair.position
+        and eps > accumulator
         else 1,
         strict=strict,
     )
@@ -170,7 +168,7 @@ def _row_sizes(rows: Array, chosen: Array | None = None) -> Array:
 
 
 def _may_transform(call: OpCall, traits: Traits) -> bool:
-    return traits.transforms and len(call.inputs) > 1 and call.inputs[1].shape[2:] in ((3, 3), (5, 5))
+    return traits.convolves and len(call.inputs) > 1 and call.inputs[1].shape[2:] in ((3, 3), (5, 5))
 
 
 def _sources(call: OpCall) -> list[Array]:
@@ -179,7 +177,7 @@ def _sources(call: OpCall) -> list[Array]:
 
 def _terms(call: OpCall, pair: Pair, traits: Traits) -> float:
     """Roughly how many terms are summed into one element, at most."""
-    if traits.sums_channels and call.inputs[0].ndim > 1:
+    if traits.per_channel and call.inputs[0].ndim > 1:
         return call.inputs[0].size / int(call.inputs[0].shape[1])
     arrays = (*call.inputs, *_sources(call))
     return max((max([*array.shape, array.size / pair.got.size]) for array in arrays), default=1)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from opscope.hooks.auditing.accuracy.pair import Pair
-from opscope.hooks.auditing.accuracy.precision import FLOAT32_EPS, limits_of, widened
+from opscope.hooks.auditing.accuracy.precision import widened
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.traits import Traits
+from opscope.hooks.tensors.formats import FLOAT32_EPS, limits_of
 
 Replay = Callable[[OpCall, float], Results]
 """Replays a float64 call, with the given noise on its intermediate values."""
@@ -65,7 +66,7 @@ def jittered_replays(
         jittered = call.mapped(partial(_jittered, size=size, run=run, generator=generator))
         if traits.ties or traits.moves:  # Jitter would change what they pick.
             jittered, size = replace(jittered, inputs=[widened(array) for array in call.inputs]), 0
-        if traits.decays and eps >= FLOAT32_EPS:
+        if (traits.per_channel or (traits.adds and not traits.pointwise)) and eps >= FLOAT32_EPS:
             jittered = replace(jittered, template=_with_float32_factors(call.template))
         if traits.resamples and len(call.inputs) > 1:
             jittered.inputs[1] = _jittered_grid(call, size, generator)

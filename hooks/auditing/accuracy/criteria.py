@@ -12,19 +12,20 @@ from opscope.hooks.auditing.accuracy.allowance import Allowance, allowance_for, 
 from opscope.hooks.auditing.accuracy.conditioning import Spread
 from opscope.hooks.auditing.accuracy.error_statistics import Pattern, pattern_of
 from opscope.hooks.auditing.accuracy.pair import Pair
-from opscope.hooks.auditing.accuracy.precision import FLOAT32_EPS, limits_of, widened
+from opscope.hooks.auditing.accuracy.precision import widened
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.traits import Traits
+from opscope.hooks.tensors.formats import FLOAT32_EPS, limits_of
 
 HIGHEST_SCORE = 1e12
 """The score of what has no measure, such as a wrong integer or a NaN."""
 _HOPELESS = 20
 
 
-class Trial(ABC):
+class Criterion(ABC):
     pair: Pair
     score: float
     """The error as a multiple of what is allowed."""
@@ -36,7 +37,7 @@ class Trial(ABC):
         """Explains a score above 1."""
 
 
-class ExactTrial(Trial):
+class ExactCriterion(Criterion):
     def __init__(self, pair: Pair) -> None:
         self.pair = pair
         self._differs = np.asarray(pair.got != pair.expected)
@@ -53,7 +54,7 @@ class ExactTrial(Trial):
         return Fault("wrong", message, pair.worst(self._differs), evidence=evidence)
 
 
-class _AllowanceTrial(Trial):
+class _AllowanceCriterion(Criterion):
     _allowance: Allowance
     _spread: Array | None = None
 
@@ -75,7 +76,7 @@ class _AllowanceTrial(Trial):
         return Fault("wrong", message, worst, self.score if self.score < HIGHEST_SCORE else None, evidence)
 
 
-class StatedTrial(_AllowanceTrial):
+class StatedCriterion(_AllowanceCriterion):
     def __init__(self, pair: Pair, tolerance: Tolerance) -> None:
         self.pair, self._allowance = pair, Allowance.stated(tolerance)
         self.score, outside, self.nonfinite = errors_of(pair, self._allowance)
@@ -83,7 +84,7 @@ class StatedTrial(_AllowanceTrial):
             self.score = outside / (tolerance.share * pair.got.size)
 
 
-class RoundedTrial(_AllowanceTrial):
+class RoundedCriterion(_AllowanceCriterion):
     def __init__(self, pair: Pair, call: OpCall, traits: Traits, eps: float) -> None:
         self.pair, self._eps, self._signs = pair, eps, traits.signs and not call.backward
         self._allowance = allowance_for(call, pair, traits, eps)
@@ -121,7 +122,7 @@ class RoundedTrial(_AllowanceTrial):
         pair, limits = self.pair, limits_of(self.pair.dtype)
         assert limits
         size = np.nan_to_num(np.abs(pair.expected), posinf=0)
-        allowed = np.maximum(limits.eps / 2 * 2 ** np.floor(np.log2(size)), limits.least)
+        allowed = np.maximum(limits.eps / 2 * 2 ** np.floor(np.log2(size)), limits.smallest_kept)
         beyond = np.nan_to_num(np.abs(widened(pair.got) - pair.expected) - allowed, nan=-1, posinf=-1)
         message = f"{pair.name} {self._pattern.message}"
         return Fault(

@@ -13,8 +13,8 @@ import numpy as np
 
 from opscope.hooks.auditing.accuracy.allowance import Allowance
 from opscope.hooks.auditing.accuracy.pair import Pair
-from opscope.hooks.auditing.accuracy.precision import MASK_LEVEL, eps_of
 from opscope.hooks.ops.call import Array
+from opscope.hooks.tensors.formats import MASK_LEVEL, eps_of
 
 _FEWEST = 8
 _BIAS_STEPS = 0.6  # A constant that is rounded to the dtype, such as a scale, is off by up to half a step.

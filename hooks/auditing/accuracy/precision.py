@@ -1,12 +1,10 @@
-"""How finely dtypes round, and the precision at which a call was asked to work."""
+"""The precision at which a call was asked to work, and the float64 in which it is replayed."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from opscope.hooks.ops.call import Array, OpCall, Results
@@ -14,36 +12,9 @@ from opscope.hooks.ops.record import memory_order
 from opscope.hooks.ops.traits import Traits
 from opscope.hooks.tensors.arrays import aligned_bytes
 from opscope.hooks.tensors.dtypes import numpy_dtype
+from opscope.hooks.tensors.formats import FLOAT32_EPS, eps_of, limits_of, lowered_eps
 
-FLOAT32_EPS = 2.0**-23
-MASK_LEVEL = -9e3
-"""Values this low are taken for the stand-ins for -inf that attention masks use, from -10,000 down."""
 _LARGE = 1 << 16
-_TF32_EPS = 2.0**-9  # Twice its true spacing, since some hardware truncates to it.
-
-
-class Limits(NamedTuple):
-    eps: float
-    """The spacing of values at 1."""
-    least: float
-    """The smallest value that a kernel must keep. Devices flush subnormals where the range is wide."""
-    largest: float
-
-
-@cache
-def limits_of(dtype: np.dtype[Any] | str) -> Limits | None:
-    """None for a dtype that does not round, such as an integer."""
-    try:
-        info = ml_dtypes.finfo(numpy_dtype(dtype) if isinstance(dtype, str) else dtype)
-    except ValueError:
-        return None
-    normal = float(info.smallest_normal)
-    return Limits(float(info.eps), normal if normal < 1e-30 else normal * float(info.eps), float(info.max))
-
-
-def eps_of(dtype: np.dtype[Any] | str) -> float:
-    limits = limits_of(dtype)
-    return limits.eps if limits else 0.0
 
 
 def wide_dtype(array: Array) -> type[np.inexact[Any]]:
@@ -79,12 +50,7 @@ def working_eps(call: OpCall, got: Results, traits: Traits) -> float:
         arrays += call.inputs
     roundings = [eps_of(array.dtype) for array in arrays] + [eps_of(name) for name in call.output_dtypes]
     eps = max(roundings, default=0.0)
-    if eps == FLOAT32_EPS and traits.engine:
-        if call.precision.get(f"bf16_{traits.engine}"):
-            return eps_of("bfloat16")
-        if call.precision.get(f"tf32_{traits.engine}"):
-            return _TF32_EPS
-    return eps
+    return max(eps, lowered_eps(call.precision, traits.engine)) if eps == FLOAT32_EPS else eps
 
 
 def as_autocast(call: OpCall, traits: Traits) -> OpCall:

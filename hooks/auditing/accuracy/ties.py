@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from opscope.hooks.auditing.accuracy.pair import Pair
-from opscope.hooks.auditing.accuracy.precision import limits_of, widened
+from opscope.hooks.auditing.accuracy.precision import widened
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.traits import Traits
+from opscope.hooks.tensors.formats import limits_of
 
 
 def untied(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Pair:
@@ -20,7 +21,7 @@ def untied(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Pair:
     source = widened(call.inputs[0])
     if call.backward:
         return _with_shared_gradients(pair, source, eps) if pair.got.shape == source.shape else pair
-    is_index = pair.got.dtype.kind == "i" and (pair.position == 1 or call.op.startswith("arg"))
+    is_index = pair.got.dtype.kind == "i" and pair.position == traits.indices
     axis = _axis(call, traits)
     try:
         got, expected = (
@@ -43,7 +44,7 @@ def _axis(call: OpCall, traits: Traits) -> int | None:
     axis = call.argument(traits.axis, "dim", call.template[1].get("axis"))
     if isinstance(axis, int):
         return axis
-    return None if call.op in ("argmax", "argmin") else -1
+    return None if traits.flattens else -1
 
 
 def _picked(source: Array, indices: Array, axis: int | None, traits: Traits) -> Array:

@@ -5,38 +5,39 @@ from __future__ import annotations
 import numpy as np
 
 from opscope.hooks.auditing.accuracy.pair import Pair
-from opscope.hooks.auditing.accuracy.precision import FLOAT32_EPS, MASK_LEVEL, eps_of, widened
-from opscope.hooks.auditing.judgement import REPETITION, Fault
+from opscope.hooks.auditing.accuracy.precision import widened
+from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence
 from opscope.hooks.ops.call import OpCall
-from opscope.hooks.ops.traits import ANGLE, DIFFERENCE, FACTOR, NEAR_ONE, RAMP, Traits
+from opscope.hooks.ops.traits import Rounding, Traits
+from opscope.hooks.tensors.formats import FLOAT32_EPS, MASK_LEVEL, eps_of
 
-_LARGEST = 8 << 20  # Bytes. The audit holds on to a risky call, and angles and variances are small.
-_CANCELLED_STEPS = 8
+_LARGEST = 8 << 20  # Bytes. The audit holds on to such a call, and angles and variances are small.
+_CANCELLED_ULPS = 8
 _COARSE_ANGLE = 0.25
 _EPSILON = 2e-3
 _SHORTEST_RAMP = 32
 _LONGEST_FACTOR = 4096
 
 
-def risk_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
+def latent_loss_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
     if call.backward or not eps_of(pair.dtype) or pair.got.dtype.kind == "c":
         return None
     if sum(array.nbytes for array in (*call.inputs, pair.got)) > _LARGEST:
         return None
-    for waits_for, rule in (
-        (REPETITION, _stalled),
-        (REPETITION, _undecayed),
-        (DIFFERENCE, _cancelled),
-        (NEAR_ONE, _one),
-        (RAMP, _stepped),
-        (FACTOR, _rounded),
-        (ANGLE, _coarse),
+    for rounding, rule in (
+        (Rounding.UPDATE, _stalled),
+        (Rounding.UPDATE, _undecayed),
+        (Rounding.DIFFERENCE, _cancelled),
+        (Rounding.NEAR_ONE, _one),
+        (Rounding.RAMP, _stepped),
+        (Rounding.FACTOR, _rounded),
+        (Rounding.ANGLE, _coarse),
     ):
         if message := rule(call, pair, traits):
             worst = pair.worst(np.nan_to_num(np.abs(widened(pair.got) - pair.expected), posinf=0))
             evidence = Evidence(call, pair.expected, np.zeros(()))
-            return Fault("lossy", message, worst, evidence=evidence, waits_for=waits_for)
+            return Fault("lossy", message, worst, evidence=evidence, latent=rounding)
     return None
 
 
@@ -46,8 +47,10 @@ def _stalled(call: OpCall, pair: Pair, traits: Traits) -> str:
         return ""
     (got, expected), start = pair.sample, pair.sampled(call.inputs[0])
     lost = (got == start) & (np.abs(expected - start) > _EPSILON) & (start > MASK_LEVEL)
-    return f"a running {pair.dtype.name} total has stopped growing: what is added is too small" * bool(
-        lost.all()
+    return (
+        f"a running {pair.dtype.name} total has stopped growing: what is added is too small"
+        if lost.all()
+        else ""
     )
 
 
@@ -57,21 +60,27 @@ def _undecayed(call: OpCall, pair: Pair, traits: Traits) -> str:
         return ""
     (got, expected), start = pair.sample, pair.sampled(call.inputs[pair.position])
     lost = (got == start).all() and np.mean(expected != start) > 0.5
-    return f"its factor is too close to 1 to change any {pair.dtype.name} value, so none decays" * bool(lost)
+    return (
+        f"its factor is too close to 1 to change any {pair.dtype.name} value, so none decays" if lost else ""
+    )
 
 
 def _cancelled(call: OpCall, pair: Pair, traits: Traits) -> str:
     if not traits.subtracts or call.inputs[0].shape != pair.got.shape:
         return ""
-    noise = _CANCELLED_STEPS * eps_of(pair.dtype) * np.abs(pair.sampled(call.inputs[0]))
+    noise = _CANCELLED_ULPS * eps_of(pair.dtype) * np.abs(pair.sampled(call.inputs[0]))
     most = np.mean(np.abs(pair.sample[1]) < noise) > 0.5
-    return f"it subtracts nearly equal {pair.dtype.name} values, so only their rounding is left" * bool(most)
+    return (
+        f"it subtracts nearly equal {pair.dtype.name} values, so only their rounding is left" if most else ""
+    )
 
 
 def _one(call: OpCall, pair: Pair, traits: Traits) -> str:
     got, expected = pair.sample
     most = (traits.adds or traits.subtracts) and np.mean((got == 1) & (expected != 1)) > 0.5
-    return f"most values vanish beside 1 in {pair.dtype.name}, before a logarithm; use log1p" * bool(most)
+    if not most:
+        return ""
+    return f"most values vanish beside 1 in {pair.dtype.name}, before a logarithm; use log1p"
 
 
 def _stepped(call: OpCall, pair: Pair, traits: Traits) -> str:
@@ -84,8 +93,10 @@ def _stepped(call: OpCall, pair: Pair, traits: Traits) -> str:
         return ""
     steps = np.diff(pair.expected[row])
     even = (np.abs(steps - steps[0]) < np.abs(steps[0]) / 10).all()
-    return f"{merged:.0%} of evenly spaced values merge with their neighbour in {pair.dtype.name}" * bool(
-        even
+    return (
+        f"{merged:.0%} of evenly spaced values merge with their neighbour in {pair.dtype.name}"
+        if even
+        else ""
     )
 
 
@@ -95,10 +106,14 @@ def _rounded(call: OpCall, pair: Pair, traits: Traits) -> str:
     if not traits.casts or not is_vector or eps_of(pair.dtype) <= FLOAT32_EPS:
         return ""
     message = f"it rounds a factor of large angles to {pair.dtype.name}, which moves them by a radian or more"
-    return message * bool(np.not_equal(*pair.sample).any())
+    if not np.not_equal(*pair.sample).any():
+        return ""
+    return message
 
 
 def _coarse(call: OpCall, pair: Pair, traits: Traits) -> str:
     errors = np.abs(np.subtract(*pair.sample))
     largest = errors[np.isfinite(errors)].max(initial=0)
-    return f"{pair.dtype.name} rounds angles by {largest:.2g} radians" * bool(largest >= _COARSE_ANGLE)
+    if largest < _COARSE_ANGLE:
+        return ""
+    return f"{pair.dtype.name} rounds angles by {largest:.2g} radians"

@@ -7,13 +7,14 @@ import math
 import numpy as np
 
 from opscope.hooks.auditing.accuracy.pair import Pair
-from opscope.hooks.auditing.accuracy.precision import limits_of, widened
+from opscope.hooks.auditing.accuracy.precision import widened
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence, Worst
 from opscope.hooks.ops.call import Array, OpCall
+from opscope.hooks.tensors.formats import limits_of
 
 
-def birth_in(call: OpCall, pair: Pair) -> Fault | None:
+def nonfinite_origin_in(call: OpCall, pair: Pair) -> Fault | None:
     """An overflow is chosen before a NaN, and a NaN before an Inf. None if all of `pair` is finite."""
     limits = limits_of(pair.dtype)
     if limits is None or np.isfinite(pair.got).all():
@@ -44,6 +45,5 @@ def _origin(call: OpCall, pair: Pair, index: tuple[int, ...]) -> str:
         return " and ".join(f"{widened(np.asarray(array[index])).item():.6g}" for array in alike[:3])
 
     inputs, gradients = values([*call.inputs]), values(call.grad_outputs or [])
-    return f" where its input is {inputs}" * bool(inputs) + f", under a gradient of {gradients}" * bool(
-        gradients
-    )
+    where = f" where its input is {inputs}" if inputs else ""
+    return f"{where}, under a gradient of {gradients}" if gradients else where

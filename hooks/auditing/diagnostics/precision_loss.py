@@ -7,11 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from opscope.hooks.auditing.accuracy.pair import Pair
-from opscope.hooks.auditing.accuracy.precision import FLOAT32_EPS, MASK_LEVEL, eps_of, limits_of, widened
+from opscope.hooks.auditing.accuracy.precision import widened
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.traits import Traits
+from opscope.hooks.tensors.formats import FLOAT32_EPS, MASK_LEVEL, eps_of, limits_of
 
 Lost = tuple[str, Array]
 """What was lost, and how much at each element."""
@@ -21,7 +22,7 @@ _ORDINARY = 0.01
 """Beside a value this large, those that underflow are too small to matter, as in a peaked softmax."""
 
 
-def loss_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
+def precision_loss_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
     if "c" in (pair.dtype.kind, pair.expected.dtype.kind) or pair.dtype.kind == "b":
         return None
     rules: tuple[Callable[[OpCall, Pair, Traits], Lost | None], ...]
@@ -44,7 +45,7 @@ def _flushed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     limits = limits_of(pair.dtype)
     assert limits
     size = np.abs(pair.expected)
-    flushed = (pair.got == 0) & (size > 0) & (size < limits.least)
+    flushed = (pair.got == 0) & (size > 0) & (size < limits.smallest_kept)
     probabilities = pair.expected.min() >= 0 and pair.expected.max() <= 1
     suspect = traits.casts and not call.backward and not probabilities
     if not _most(flushed, size > 0, 1) or (size.max() >= _ORDINARY and not suspect):
@@ -52,7 +53,7 @@ def _flushed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     if not traits.pointwise and 1e-30 < size.max() < 1e-13:  # The replay's own rounding of a true 0.
         return None
     # In float32's range, what underflows beside values that are kept is smaller by many orders.
-    if limits.least < 1e-30 and size.max() > limits.least / FLOAT32_EPS:
+    if limits.smallest_kept < 1e-30 and size.max() > limits.smallest_kept / FLOAT32_EPS:
         return None
     share = np.count_nonzero(flushed) / np.count_nonzero(size)
     message = f"{share:.0%} of the nonzero values of {pair.name} are too small for {pair.dtype.name}"
@@ -63,7 +64,7 @@ def _merged(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     """Distinct integers, such as positions or ids, become one value."""
     if call.backward or not (traits.casts or traits.counts) or not _whole(pair.sample[1]):
         return None
-    if not all(_counts_something(array) for array in _read(call)) or not _whole(pair.expected):
+    if not all(_counts_something(array) for array in _read(call, traits)) or not _whole(pair.expected):
         return None
     got = widened(pair.got)
     kept = np.isfinite(got) & (pair.expected > MASK_LEVEL)
@@ -178,11 +179,12 @@ def _whole(values: Array) -> bool:
     return bool((values == np.round(values)).all())
 
 
-def _read(call: OpCall) -> list[Array]:
+def _read(call: OpCall, traits: Traits) -> list[Array]:
     """The inputs with several values, apart from one that is only there to be written or for its dtype."""
-    first_only = call.op in ("to", "type_as")
-    written = call.op.startswith(("copy", "setitem"))
-    return [array for array in call.inputs[written : 1 if first_only else None] if array.size > 1]
+    inputs = call.inputs
+    if traits.casts:
+        inputs = inputs[1:] if call.changes else inputs[:1]
+    return [array for array in inputs if array.size > 1]
 
 
 def _counts_something(array: Array) -> bool:

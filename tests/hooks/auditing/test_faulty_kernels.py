@@ -223,13 +223,13 @@ def test_independent_faults_are_listed_in_order_with_repeats_folded(audit, progr
 
 
 @pytest.mark.parametrize("factor", [1e8, 1e-30])
-def test_the_ops_that_take_a_kernels_garbage_are_not_blamed(audit, programs, replace_kernel, factor):
+def test_the_ops_that_take_corrupted_values_are_not_blamed(audit, programs, replace_kernel, factor):
     replace_kernel("native_layer_norm", changing(lambda normed: normed * factor, 0))
     report = audit(f"{programs}/training_steps.py:language", BF16)
     assert [finding.op for finding in report.findings] == ["layer_norm"]
 
 
-def test_an_independent_fault_is_found_in_the_garbage_of_another(audit, programs, replace_kernel):
+def test_an_independent_fault_is_found_in_values_that_another_corrupted(audit, programs, replace_kernel):
     replace_kernel("native_layer_norm", changing(lambda normed: normed * 100, 0))
     replace_kernel("silu", scaled(1.01))
     report = audit(f"{programs}/training_steps.py:language", F32)

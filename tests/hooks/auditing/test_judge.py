@@ -77,21 +77,21 @@ def test_any_of_equal_maxima_is_right():
 def test_a_nan_is_a_fault_only_where_the_replay_has_none():
     x = np.array([-1, 4], np.float32)
     right = judged("numpy.sqrt", [x], np.float32([np.nan, 2]))
-    assert (right.fault, right.birth.worst.index) == (None, (0,))
+    assert (right.fault, right.nonfinite.worst.index) == (None, (0,))
     assert judged("numpy.sqrt", [x], np.float32([np.nan, np.nan])).fault.kind == "nonfinite"
     assert judged("numpy.sqrt", [x], np.float32([0, 2])).fault.kind == "wrong"
 
 
-def test_an_overflow_is_a_birth_and_must_have_the_right_sign():
+def test_an_overflow_is_the_origin_of_an_inf_and_must_have_the_right_sign():
     x = np.array([300, 2], np.float16)
-    assert judged("numpy.square", [x], np.float16([np.inf, 4])).birth.worst.expected == 90_000
+    assert judged("numpy.square", [x], np.float16([np.inf, 4])).nonfinite.worst.expected == 90_000
     assert judged("numpy.square", [x], np.float16([-np.inf, 4])).fault
 
 
 def test_an_8_bit_float_may_saturate_which_is_lossy():
     x = np.array([1000, 1], np.float32)
-    judgement = judged("mine.to", [x], x.clip(max=448).astype(float8_e4m3fn), lambda x: x)
-    assert (judgement.fault, judgement.loss.kind) == (None, "lossy")
+    judgement = judged("mine.quantise", [x], x.clip(max=448).astype(float8_e4m3fn), lambda x: x)
+    assert (judgement.fault, judgement.precision_loss.kind) == (None, "lossy")
 
 
 def test_a_wrong_shape_is_a_finding():
