@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opscope.hooks.ops.record import Summary, TensorEntry
+from opscope.hooks.ops.record import TensorEntry
 from opscope.hooks.tensors.formats import is_lowest
+from opscope.hooks.tensors.summary import Summary
 
 _PAST_FLOAT16 = 2.0**16
 _CHUNK = 1 << 18

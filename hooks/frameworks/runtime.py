@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, final
 
 from opscope.hooks.frameworks.registry import Part
 
@@ -13,7 +15,6 @@ class Runtime(Part, ABC):
 
     module = "runtime"
 
-    @abstractmethod
     def bind(self, device: str, threads: int) -> None:
         """Points the framework at a worker's device. Called once, as soon as it has been imported."""
 
@@ -25,14 +26,25 @@ class Runtime(Part, ABC):
     def restore(self, state: Any) -> None:
         """Puts back what `state` returned."""
 
-    @abstractmethod
     def synchronize(self, device: str) -> None:
         """Waits for the work that has been queued on the device."""
 
-    @abstractmethod
+    @final
     def poisoned(self, device: str) -> bool:
         """Whether an error has left the device unusable by this process."""
+        # An ordinary error of a queued op is raised once. A device that has failed keeps raising.
+        with suppress(Exception):
+            self.synchronize(device)
+        try:
+            self.synchronize(device)
+        except RuntimeError:
+            return True
+        return False
+
+    def precision(self, inputs: list[Any]) -> Mapping[str, Any]:
+        """The settings that lower the precision of an op on `inputs` now. See `Record.precision`."""
+        return {}
 
     @abstractmethod
     def versions(self) -> dict[str, str]:
-        """The versions of the framework and of the device libraries under it, by name."""
+        """The versions of the framework and of the device libraries under it. Starts no device."""

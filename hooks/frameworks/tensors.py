@@ -1,13 +1,15 @@
-"""The part of an adapter that converts a framework's tensors to and from NumPy, and moves them."""
+"""The part of an adapter that describes a framework's tensors, converts them, and moves them."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, final
 
 from numpy.typing import NDArray
 
 from opscope.hooks.frameworks.registry import Part, adapter, provides
+from opscope.hooks.ops.arguments import Constant
+from opscope.hooks.ops.record import TensorEntry
 from opscope.hooks.tensors.dtypes import numpy_dtype
 
 __all__ = ["Tensors", "numpy_dtype", "tensors_of", "tensors_owning"]
@@ -16,10 +18,12 @@ __all__ = ["Tensors", "numpy_dtype", "tensors_of", "tensors_owning"]
 class Tensors(Part, ABC):
     module = "tensors"
     framework: ClassVar[str]
+    types: ClassVar[tuple[type, ...]]
+    """The classes of its tensors."""
 
     @abstractmethod
-    def is_tensor(self, value: object) -> bool:
-        """Whether `value` is a tensor of this framework. The answer depends on its type alone."""
+    def describe(self, tensor: Any) -> TensorEntry:
+        """A new entry with the tensor's shape, strides, dtype, device and `requires_grad`."""
 
     @abstractmethod
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
@@ -44,8 +48,9 @@ class Tensors(Part, ABC):
     def place(self, value: Any, device: str) -> Any:
         """A tensor or a module of this framework on `device`; any other value as it is."""
 
-    def requires_grad(self, tensor: Any) -> bool:
-        return False
+    @final
+    def is_tensor(self, value: object) -> bool:
+        return issubclass(type(value), self.types)
 
     def is_plain(self, tensor: Any) -> bool:
         """Whether `from_numpy(to_numpy(tensor))` loses nothing but the device."""
@@ -58,9 +63,10 @@ class Tensors(Part, ABC):
         """
         return None
 
-    def device_name(self, value: object) -> str | None:
-        """The name of a device object of this framework; None for any other value."""
-        return None
+    def constant(self, value: object) -> Constant | None:
+        """`value` as a constant, if it is one of the framework's dtypes, devices or the like."""
+        name = self.dtype_name(value)
+        return None if name is None else Constant("dtype", name)
 
 
 _MOST_TYPES = 4096  # Classes that are made at run time would otherwise be kept for ever.

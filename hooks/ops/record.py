@@ -1,8 +1,7 @@
-"""A record is one op's forward or backward pass. An entry is one of its tensors, as it was at that moment."""
+"""A record is one op's forward or backward pass. An entry is one of its tensors, as it was then."""
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -12,40 +11,14 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from opscope.hooks.ops.arguments import TensorSlot, leaves
+from opscope.hooks.tensors.layout import memory_order
+from opscope.hooks.tensors.summary import Summary
 
 FORWARD = "forward"
 BACKWARD = "backward"
 
-PROJECTIONS = 8
-PACKED_SUMMARY = struct.Struct(f"<4d2Q{PROJECTIONS}d")
-"""A summary as compiled code gives it, and as a trace file holds it."""
 
-
-class Summary(NamedTuple):
-    """Statistics of a tensor's finite elements. With none, `min`, `max` and `mean` are NaN."""
-
-    min: float
-    max: float
-    mean: float
-    norm: float
-    nan_count: int
-    inf_count: int
-    sketch: Sequence[float]
-    """Fixed random projections of the elements in row-major order, whatever their dtype and layout.
-
-    The Euclidean distance between two sketches estimates the one between their tensors.
-    """
-
-    @classmethod
-    def unpacked(cls, packed: bytes) -> Summary:
-        figures = PACKED_SUMMARY.unpack(packed)
-        return cls._make((*figures[:6], figures[6:]))
-
-    def packed(self) -> bytes:
-        return PACKED_SUMMARY.pack(*self[:6], *self.sketch)
-
-
-class Stored(Protocol):
+class StoredValue(Protocol):
     """A tensor's elements, in memory or in a file. Entries that hold the same elements share one."""
 
     @property
@@ -56,14 +29,15 @@ class Stored(Protocol):
         """The elements, flat and read-only, in the order of `memory_order`."""
 
 
+SummarySource = Summary | bytes | Callable[[], bytes | None] | None
+"""A summary, a packed one, or a function that waits for a device to finish a packed one."""
+ValueSource = StoredValue | Callable[[], StoredValue | None] | None
+"""Kept elements, or a function that waits for a device to finish copying them."""
+
+
 def content_id(dtype: str, data: memoryview) -> str:
     """The `id` of the elements whose bytes are `data`."""
     return f"{dtype}-{xxh3_128_hexdigest(data)}"
-
-
-def memory_order(strides: Sequence[int]) -> list[int]:
-    """The axes from the slowest to the fastest in memory."""
-    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -81,29 +55,36 @@ class TensorEntry:
     """The name of the record that made it. For a gradient that is a sum, of the last one to add to it."""
     producer_ids: tuple[int, ...] = ()
     """The `id` of that record, and of each other one that added to a gradient."""
-    _summary: Summary | bytes | Callable[[], bytes | None] | None = None
-    """Packed until someone asks for it. This and the next are functions while on their way from a device."""
-    _stored: Stored | Callable[[], Stored | None] | None = None
+    summary_source: SummarySource = None
+    value_source: ValueSource = None
+    """These two are for whoever makes entries. Readers use the properties, which wait for a device."""
 
     @property
     def summary(self) -> Summary | None:
-        summary = self._summary
+        summary = self.summary_source
         if callable(summary):
             summary = summary()
         if isinstance(summary, bytes):
-            summary = self._summary = Summary.unpacked(summary)
+            summary = self.summary_source = Summary.unpacked(summary)
         return summary
 
-    def _packed_summary(self) -> bytes | None:
-        summary = self._summary
+    @property
+    def packed_summary(self) -> bytes | None:
+        summary = self.summary_source
         if isinstance(summary, Summary):
             return summary.packed()
         return summary() if callable(summary) else summary
 
-    def _arrived(self) -> Stored | None:
-        stored = self._stored
+    @property
+    def value_is_pending(self) -> bool:
+        """Whether the elements have yet to be taken from a copy that a device has begun."""
+        return callable(self.value_source)
+
+    def stored_value(self) -> StoredValue | None:
+        """Where the elements are kept. Waits for a pending copy."""
+        stored = self.value_source
         if callable(stored):
-            stored = self._stored = stored()
+            stored = self.value_source = stored()
         return stored
 
     @property
@@ -133,12 +114,12 @@ class TensorEntry:
     @property
     def content_id(self) -> str | None:
         """The same for entries whose kept elements are the same bytes, as a tensor and its transpose are."""
-        return stored.id if (stored := self._arrived()) else None
+        return stored.id if (stored := self.stored_value()) else None
 
     @property
     def value(self) -> NDArray[Any] | None:
         """The tensor as a read-only NumPy array, or None if values were not kept."""
-        if (stored := self._arrived()) is None:
+        if (stored := self.stored_value()) is None:
             return None
         order = memory_order(self.strides)
         return stored.read().reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
@@ -149,9 +130,27 @@ class TensorEntry:
             text += "".join(
                 f" {name}={getattr(summary, name):.4g}" for name in ("min", "max", "mean", "norm")
             )
-            text += f" nan={summary.nan_count}" * bool(summary.nan_count)
-            text += f" inf={summary.inf_count}" * bool(summary.inf_count)
+            if summary.nan_count:
+                text += f" nan={summary.nan_count}"
+            if summary.inf_count:
+                text += f" inf={summary.inf_count}"
         return f"<{text}>"
+
+
+class CallDescription(NamedTuple):
+    """The fields that a call's forward and backward records share. In `Record` they follow `phase`."""
+
+    step: int
+    module: str
+    module_type: str
+    file: str
+    line: int
+    framework: str
+    function: str
+    kind: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    precision: Mapping[str, Any]
 
 
 @dataclass(slots=True, eq=False, repr=False)

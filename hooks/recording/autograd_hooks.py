@@ -56,7 +56,7 @@ class Graph(ABC):
         return False
 
     def caveat(self) -> str | None:
-        """Why the gradients on the boundary may not be the call's own, when a pass has ended."""
+        """Why the gradients on the call's edges may not be the call's own, when a pass has ended."""
         return None
 
     def visit(self, node: Any) -> None:  # noqa: B027
@@ -72,7 +72,7 @@ def watch(
     input_at: Callable[[Any, int], Tap | None],
     backward: Backward,
 ) -> bool:
-    """Hooks the boundary, so that each backward pass is reported to `backward`. False if none can come.
+    """Adds the hooks that report each backward pass to `backward`. False if none can come.
 
     `outputs` holds a node, a slot and a tap for each output with an edge. `input_at(node, slot)` says which
     input an edge leads to.
@@ -131,18 +131,18 @@ def report_lone(
 
     `positions` says which input each of the node's edges leads to. All such calls may share a `graph`.
     """
-    recorder = backward.recorder
-    if recorder.takes_gradients and got[0] is not None:
-        if recorder.unfinished:
-            _end_later_calls(recorder.unfinished, end, graph.current_pass())
+    emitter = backward.emitter
+    if emitter.takes_gradients and got[0] is not None:
+        if emitter.unfinished:
+            _end_later_calls(emitter.unfinished, end, graph.current_pass())
         with graph.quiet():
-            recorder.at_work(backward.report, got[0], positions, sent)
+            emitter.run_hidden(backward.report, got[0], positions, sent)
 
 
 def _end_later_calls(unfinished: Iterable[_Watcher], end: int, current: Hashable) -> None:
     """The nodes behind an unused output never run, so a call may end without its last hook."""
     for other in [*unfinished]:
-        if other._pass == current and other._graph.in_order and other._graph.first >= end:
+        if other.is_later_than(end, current):
             other.end_early()
 
 
@@ -174,11 +174,11 @@ class _Watcher:
         self._hooked, self._has_inside = hooked, has_inside
 
     def hook(self, step: Callable[..., None], *args: Any) -> None:
-        recorder = self._backward.recorder
-        if recorder.takes_gradients:
+        emitter = self._backward.emitter
+        if emitter.takes_gradients:
             self._pass_builds_graph = self._has_inside and self._graph.builds_graph()
             with self._graph.quiet():
-                recorder.at_work(step, self, *args)
+                emitter.run_hidden(step, self, *args)
 
     def before(self, entering: dict[int, Tap], got: Sequence[Any]) -> None:
         self._start()
@@ -211,13 +211,17 @@ class _Watcher:
         if not self._left:
             self._finish(None)
 
+    def is_later_than(self, end: int, current: Hashable) -> bool:
+        """Whether the pass `current` is past this call by the time it reaches nodes before `end`."""
+        return self._pass == current and self._graph.in_order and self._graph.first >= end
+
     def end_early(self, error: str | None = None) -> None:
         if self._left:
             with self._graph.quiet():
-                self._backward.recorder.at_work(self._finish, error)
+                self._backward.emitter.run_hidden(self._finish, error)
 
     def _start(self) -> None:
-        graph, unfinished = self._graph, self._backward.recorder.unfinished
+        graph, unfinished = self._graph, self._backward.emitter.unfinished
         takes_several_hooks = self._hooked > 1 or self._backward.reads_early
         if takes_several_hooks or unfinished:
             current = graph.current_pass()
@@ -237,7 +241,7 @@ class _Watcher:
     def _finish(self, error: str | None) -> None:
         shares, self._left = self._shares, 0
         del self._shares, self._inner
-        self._backward.recorder.unfinished.pop(self, None)
+        self._backward.emitter.unfinished.pop(self, None)
         caveat = SECOND_ORDER if self._passes_since_graph > 1 else self._graph.caveat()
         self._backward.finish(shares.items(), caveat, error, {})
 

@@ -9,64 +9,56 @@ from typing import Any
 
 import numpy as np
 
-from opscope.hooks.frameworks.interceptor import Interceptor
+from opscope.hooks.frameworks.reader import TensorReader
 from opscope.hooks.ops.arguments import Opaque, TensorSlot
 from opscope.hooks.serialization.decoded import fields_of
 
-Found = list[tuple[Interceptor, Any]]
-"""Tensors, each with the interceptor of its framework."""
+Found = list[tuple[TensorReader, Any]]
+"""Tensors, each with the reader of its framework."""
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, type(...)})
 _DEEPEST = 8
 _MOST_NUMBERS = 4096  # A longer list of them is data, as in `torch.tensor(rows)`, and the output shows it.
 
 
-class Templates:
+class Flattener:
     def __init__(self) -> None:
-        self.interceptors: list[Interceptor] = []
-        self._by_type: dict[type, Interceptor | None] = {}
-        self._by_name: dict[str, Interceptor] = {}
+        self._readers: list[TensorReader] = []
+        self._by_type: dict[type, TensorReader | None] = {}
         self._slots: dict[tuple[int, str], TensorSlot] = {}
 
-    def add(self, interceptor: Interceptor) -> None:
-        self.interceptors.append(interceptor)
-        self._by_name[interceptor.framework] = interceptor
+    def add(self, reader: TensorReader) -> None:
+        self._readers.append(reader)
         self._by_type.clear()
 
-    def interceptor_of(self, value: Any) -> Interceptor | None:
-        """The interceptor of `value`'s framework, if it is a tensor."""
+    def _reader_of(self, value: Any) -> TensorReader | None:
+        """The reader of `value`'s framework, if it is a tensor."""
         kind = type(value)
         if kind not in self._by_type:
-            owners = (each for each in self.interceptors if issubclass(kind, each.tensor_types))
-            self._by_type[kind] = next(owners, None)
+            self._by_type[kind] = next(
+                (each for each in self._readers if each.tensors.is_tensor(value)), None
+            )
         return self._by_type[kind]
 
-    def leading(self, framework: str | None, found: Found) -> Interceptor:
-        """The interceptor of `framework`. With None, the tensors', where NumPy gives way to any other."""
-        if framework is not None:
-            return self._by_name[framework]
-        plain = self.interceptors[0]
-        return next((interceptor for interceptor, _ in found if interceptor is not plain), plain)
-
-    def of_all(self, values: Any, found: Found, depth: int = 0) -> list[Any]:
+    def flatten(self, values: Any, found: Found, depth: int = 0) -> list[Any]:
         """The templates of `values`. Their tensors are added to `found`."""
         templates = []
         for value in values:
             kind = type(value)
             if kind in _PLAIN:
                 templates.append(value)
-            elif interceptor := self._by_type.get(kind) or self.interceptor_of(value):
-                key = (len(found), interceptor.framework)
+            elif reader := self._by_type.get(kind) or self._reader_of(value):
+                key = (len(found), reader.framework)
                 templates.append(self._slots.get(key) or self._slots.setdefault(key, TensorSlot(*key)))
-                found.append((interceptor, value))
+                found.append((reader, value))
             else:
-                templates.append(self._of_other(value, found, depth + 1))
+                templates.append(self._flatten_other(value, found, depth + 1))
         return templates
 
     def outputs(self, result: Any) -> Found:
         """The tensors in a call's result."""
-        if interceptor := self._by_type.get(type(result)):
-            return [(interceptor, result)]
+        if reader := self._by_type.get(type(result)):
+            return [(reader, result)]
         found: Found = []
         self._collect(result, found, 0)
         return found
@@ -75,26 +67,26 @@ class Templates:
         if type(value) in _PLAIN:
             return
         # As an argument a NumPy scalar is a number, but as a result it is all that a reduction gives.
-        if interceptor := self.interceptor_of(np.empty(0) if isinstance(value, np.generic) else value):
-            found.append((interceptor, value))
+        if reader := self._reader_of(np.empty(0) if isinstance(value, np.generic) else value):
+            found.append((reader, value))
         elif depth < _DEEPEST:
             for item in value if isinstance(value, tuple | list) else (_named(value) or {}).values():
                 self._collect(item, found, depth + 1)
 
-    def _of_other(self, value: Any, found: Found, depth: int) -> Any:
+    def _flatten_other(self, value: Any, found: Found, depth: int) -> Any:
         if depth > _DEEPEST:
             return Opaque(type(value).__name__)
         if isinstance(value, tuple):
-            return tuple(self.of_all(value, found, depth))
+            return tuple(self.flatten(value, found, depth))
         if isinstance(value, list):
-            return Opaque("list") if _is_data(value) else self.of_all(value, found, depth)
+            return Opaque("list") if _is_data(value) else self.flatten(value, found, depth)
         if isinstance(value, slice):
-            return slice(*self.of_all((value.start, value.stop, value.step), found, depth))
+            return slice(*self.flatten((value.start, value.stop, value.step), found, depth))
         if (named := _named(value)) is not None:
             keys = (key if type(key) in _PLAIN else repr(key) for key in named)
-            return dict(zip(keys, self.of_all(named.values(), found, depth), strict=True))
-        for interceptor in self.interceptors:
-            if constant := interceptor.constant(value):
+            return dict(zip(keys, self.flatten(named.values(), found, depth), strict=True))
+        for reader in self._readers:
+            if constant := reader.tensors.constant(value):
                 return constant
         if isinstance(value, np.generic) and type(value.item()) in _PLAIN:
             return value.item()

@@ -5,56 +5,91 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-from opscope.hooks.frameworks.interceptor import Op
-from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
+from opscope.hooks.frameworks.reader import TensorReader
+from opscope.hooks.frameworks.runtime import Runtime
+from opscope.hooks.ops.op import Op
+from opscope.hooks.ops.record import BACKWARD, FORWARD, CallDescription, Record, TensorEntry
+from opscope.hooks.recording.autograd import Autograd
 from opscope.hooks.recording.backward import Backward
-from opscope.hooks.recording.flatten import Found
-from opscope.hooks.recording.mutation_check import Fingerprint
-from opscope.hooks.recording.provenance import Origin
+from opscope.hooks.recording.emitter import Emitter
+from opscope.hooks.recording.entries import ReadCache
+from opscope.hooks.recording.filters import Filters
+from opscope.hooks.recording.flatten import Flattener, Found
+from opscope.hooks.recording.module_paths import ModulePaths
+from opscope.hooks.recording.mutation_check import TensorState
+from opscope.hooks.recording.provenance import Producer, Provenance
 from opscope.hooks.recording.sink import LiveCall
-from opscope.hooks.recording.tensor_reader import ReadCache
-
-if TYPE_CHECKING:
-    from opscope.hooks.recording.recorder import Recorder
+from opscope.hooks.recording.source_line import SourceLines
 
 _tensor_of = itemgetter(1)
 
 
-def record_call(
-    recorder: Recorder, op: Op, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    hidden, thread = recorder.hidden_threads, get_ident()
-    hidden.add(thread)
-    # A call that is filtered out counts too, so that names don't depend on the filters.
-    counts = recorder.counts
-    number = counts.get(op.name, 0)
-    counts[op.name] = number + 1
-    try:
-        call = None
-        if recorder.keeps_every_call or recorder.filters.keeps_call(op.name, recorder.modules.running[-1][0]):
-            call = _Call()
-            call.begin(recorder, op, number, function, args, kwargs)
-        if op.shows_inside:
-            hidden.discard(thread)
+class Framework(NamedTuple):
+    """The parts of an adapter that every call needs."""
+
+    reader: TensorReader
+    runtime: Runtime
+    autograd: Autograd
+
+
+class ForwardRecorder:
+    def __init__(self, emitter: Emitter, filters: Filters) -> None:
+        self.emitter, self.filters = emitter, filters
+        self.keeps_forward, self.keeps_backward = map(filters.keeps_phase, (FORWARD, BACKWARD))
+        self._keeps_every_call = filters.ops is None and filters.modules is None
+        self.step = 0
+        self.counts: dict[str, int] = {}
+        """Of each op's calls in this step."""
+        self.frameworks: dict[str, Framework] = {}
+        self.flattener = Flattener()
+        self.modules = ModulePaths()
+        self.provenance = Provenance()
+        self.source_lines = SourceLines()
+
+    def add_framework(self, framework: Framework) -> None:
+        self.frameworks[framework.reader.framework] = framework
+        self.flattener.add(framework.reader)
+
+    def next_step(self) -> None:
+        self.step += 1
+        self.counts = {}
+
+    def record(
+        self, op: Op, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Calls `function`, and records the call unless the filters on ops and modules drop it."""
+        hidden, thread = self.emitter.hidden_threads, get_ident()
+        hidden.add(thread)
+        # A call that is filtered out counts too, so that names don't depend on the filters.
+        counts = self.counts
+        number = counts.get(op.name, 0)
+        counts[op.name] = number + 1
         try:
-            result = function(*args, **kwargs)
-        except BaseException as error:
-            hidden.add(thread)
-            if call:
-                call.failed(error)
-            raise
-        if op.shows_inside:
-            hidden.add(thread)
-        outputs = recorder.templates.outputs(result)
-        if not outputs and op.kind == "builtin" and not _may_have_written(op, args, kwargs):
-            counts[op.name] = number
-        elif call:
-            call.returned(outputs)
-        return result
-    finally:
-        hidden.discard(thread)
+            call = None
+            if self._keeps_every_call or self.filters.keeps_call(op.name, self.modules.running[-1].path):
+                call = _Call()
+                call.begin(self, op, number, function, args, kwargs)
+            if op.shows_inside:
+                hidden.discard(thread)
+            try:
+                result = function(*args, **kwargs)
+            except BaseException as error:
+                hidden.add(thread)
+                if call:
+                    call.failed(error)
+                raise
+            if op.shows_inside:
+                hidden.add(thread)
+            outputs = self.flattener.outputs(result)
+            if not outputs and op.kind == "builtin" and not _may_have_written(op, args, kwargs):
+                counts[op.name] = number
+            elif call:
+                call.returned(outputs)
+            return result
+        finally:
+            hidden.discard(thread)
 
 
 class _Call:
@@ -62,7 +97,7 @@ class _Call:
 
     def begin(
         self,
-        recorder: Recorder,
+        recorder: ForwardRecorder,
         op: Op,
         number: int,
         function: Callable[..., Any],
@@ -70,98 +105,103 @@ class _Call:
         kwargs: dict[str, Any],
     ) -> None:
         """Reads the inputs."""
-        templates = recorder.templates
+        emitter, flatten = recorder.emitter, recorder.flattener.flatten
         found: Found = []
-        positional = tuple(templates.of_all(args, found))
-        named = dict(zip(kwargs, templates.of_all(kwargs.values(), found), strict=True)) if kwargs else {}
+        positional = tuple(flatten(args, found))
+        named = dict(zip(kwargs, flatten(kwargs.values(), found), strict=True)) if kwargs else {}
         inputs = [*map(_tensor_of, found)]
         self.recorder, self.op, self.found = recorder, op, found
         self.live = tuple.__new__(LiveCall, (function, args, kwargs, inputs, [], op.reference))
         self.ids = ids = {*map(id, inputs)}
-        self.fingerprints: Sequence[Fingerprint] = ()
+        self.states: Sequence[TensorState] = ()
         self.before = None
-        interceptor = self.interceptor = templates.leading(op.framework, found)
-        path, module_type = recorder.modules.running[-1]
+        framework = op.framework or _framework_of(found)
+        reader, runtime, autograd = recorder.frameworks[framework]
+        self.reader, self.autograd = reader, autograd
+        module, module_type = recorder.modules.running[-1]
         file, line = recorder.source_lines.innermost(3)
-        origins: list[Origin] = []
+        producers: list[Producer] = []
         entries: list[TensorEntry] = []
-        moment: ReadCache = {}
-        self.origins, self.moment = origins, moment
-        with interceptor.unseen(), recorder.lock:
-            self.described = described = (
-                recorder.step_number, path, module_type, file, line, interceptor.framework,
-                op.function, op.kind, positional, named, interceptor.precision(inputs),
+        cache: ReadCache = {}
+        self.producers, self.cache = producers, cache
+        with reader.bypass(), emitter.lock:
+            self.description = description = CallDescription(
+                recorder.step, module, module_type, file, line, framework,
+                op.function, op.kind, positional, named, runtime.precision(inputs),
             )  # fmt: skip
-            record = self.record = Record(next(recorder.ids), op.name, number, FORWARD, *described, entries)
-            record.recomputed = interceptor.in_backward()
+            record = self.record = Record(next(emitter.ids), op.name, number, FORWARD, *description, entries)
+            record.recomputed = autograd.in_backward()
             if len(ids) < len(inputs):
                 record.repeats = _repeats(inputs)
             for owner, tensor in found:
-                origin = recorder.origins.of(owner, tensor)
-                origins.append(origin)
+                producer = recorder.provenance.of(owner, tensor)
+                producers.append(producer)
                 if recorder.keeps_forward:
-                    entries.append(recorder.read(owner, tensor, moment, origin.name, origin.ids))
+                    entries.append(emitter.entries.read(owner, tensor, cache, producer.name, producer.ids))
             if (op.kind == "custom" or op.may_write) and recorder.keeps_forward:
-                self.fingerprints = [Fingerprint.of(*each, recorder.sink.summaries) for each in found]
+                self.states = [TensorState.of(*each, emitter.sink.summaries) for each in found]
             if recorder.keeps_backward:
                 may_write = op.kind != "builtin" or op.may_write or op.writes is not None
-                self.before = interceptor.before_call(inputs, may_write)
-            if recorder.sink_watches and recorder.keeps_forward:
-                recorder.sink.before(record)
+                self.before = autograd.before_call(inputs, may_write)
+            if emitter.sink_watches and recorder.keeps_forward:
+                emitter.sink.before(record)
 
     def returned(self, outputs: Found) -> None:
-        recorder, record, interceptor, op = self.recorder, self.record, self.interceptor, self.op
-        keeps_forward = recorder.keeps_forward
-        if recorder.sink_watches and keeps_forward:
-            recorder.sink.after(record)
-        moment = self.moment if op.views else {}
-        origins: list[Origin] = []
+        recorder, record, op = self.recorder, self.record, self.op
+        emitter, provenance, keeps_forward = recorder.emitter, recorder.provenance, recorder.keeps_forward
+        if emitter.sink_watches and keeps_forward:
+            emitter.sink.after(record)
+        cache = self.cache if op.views else {}
+        producers: list[Producer] = []
         entries = record.outputs = []
         tensors = self.live.outputs
         name, ids = (record.name, (record.id,)) if keeps_forward else (None, ())
-        with interceptor.unseen(), recorder.lock:
-            written = self._written(outputs) if op.writes or self.fingerprints else None
+        with self.reader.bypass(), emitter.lock:
+            written = self._written(outputs) if op.writes or self.states else None
             if written:
                 for position in written:
-                    recorder.origins.wrote(*self.found[position], Origin(name, ids))
+                    provenance.wrote(*self.found[position], Producer(name, ids))
                 outputs = outputs or list(map(self.found.__getitem__, written))
             for owner, tensor in outputs:
                 if id(tensor) in self.ids:  # Unless it was written to, it is still as its producer made it.
-                    origin = recorder.origins.of(owner, tensor)
+                    producer = provenance.of(owner, tensor)
                 else:
-                    origin = recorder.origins.made(tensor, Origin(name, ids))
-                origins.append(origin)
+                    producer = provenance.made(tensor, Producer(name, ids))
+                producers.append(producer)
                 tensors.append(tensor)
                 if keeps_forward:
-                    entries.append(recorder.read(owner, tensor, moment, origin.name, origin.ids))
+                    entries.append(emitter.entries.read(owner, tensor, cache, producer.name, producer.ids))
             if self.before is not None:
-                backward = Backward(recorder, interceptor, op, record, self.described, self.origins, origins)
-                record.differentiable = interceptor.watch_backward(self.before, tensors, backward)
-                if recorder.sink_releases and record.differentiable:
-                    backward.tell_of_end()
+                backward = Backward(
+                    emitter, self.reader, op, record, self.description, self.producers, producers
+                )
+                record.differentiable = self.autograd.watch_backward(self.before, tensors, backward)
+                if emitter.sink_releases and record.differentiable:
+                    backward.release_when_freed()
             if keeps_forward:
                 if written:
-                    self._read_changes(written, moment)
-                recorder.sink.add(record, self.live)
+                    self._read_changes(written, cache)
+                emitter.sink.add(record, self.live)
 
     def failed(self, error: BaseException) -> None:
-        recorder = self.recorder
-        if not recorder.keeps_forward:
+        emitter = self.recorder.emitter
+        if not self.recorder.keeps_forward:
             return
-        with recorder.lock:
-            recorder.sink.after(self.record)
-            if not self.interceptor.is_control_flow(error):
+        with emitter.lock:
+            emitter.sink.after(self.record)
+            if not isinstance(error, self.autograd.control_flow):
                 self.record.error = describe_error(error)
-                recorder.sink.add(self.record, self.live)
+                emitter.sink.add(self.record, self.live)
 
     def _written(self, outputs: Found) -> list[int]:
         """The positions of the inputs that the call changed."""
         live = self.live
         written = set(map(id, self.op.writes(live.args, live.kwargs))) if self.op.writes else set()
-        if self.fingerprints:
+        if self.states:
             # The device is waited for only where a write is likely, unless the sink waits anyway.
-            waits, returned = self.recorder.sink.waits or not outputs, {*map(id, map(_tensor_of, outputs))}
-            for (owner, tensor), before in zip(self.found, self.fingerprints, strict=True):
+            waits = self.recorder.emitter.sink.waits or not outputs
+            returned = {*map(id, map(_tensor_of, outputs))}
+            for (owner, tensor), before in zip(self.found, self.states, strict=True):
                 if id(tensor) not in written and before.has_changed(
                     owner, tensor, waits or id(tensor) in returned
                 ):
@@ -169,16 +209,21 @@ class _Call:
         repeats = self.record.repeats
         return [at for at, tensor in enumerate(live.inputs) if id(tensor) in written and at not in repeats]
 
-    def _read_changes(self, written: Sequence[int], moment: ReadCache) -> None:
-        record = self.record
+    def _read_changes(self, written: Sequence[int], cache: ReadCache) -> None:
+        record, read = self.record, self.recorder.emitter.entries.read
         returned = dict(zip(map(id, self.live.outputs), record.outputs, strict=True))
         changed = record.changed = {}
         name, ids = record.name, (record.id,)
         for position in written:
             owner, tensor = self.found[position]
-            entry = returned.get(id(tensor)) or self.recorder.read(owner, tensor, moment, name, ids)
+            entry = returned.get(id(tensor)) or read(owner, tensor, cache, name, ids)
             entry.producer, entry.producer_ids = name, ids
             changed[position] = entry
+
+
+def _framework_of(found: Found) -> str:
+    """That of the tensors, where NumPy gives way to any other."""
+    return next((reader.framework for reader, _ in found if reader.framework != "numpy"), "numpy")
 
 
 def describe_error(error: BaseException) -> str:

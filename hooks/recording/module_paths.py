@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from opscope.hooks.frameworks.interceptor import Interceptor
+Submodules = Callable[[Any], Iterable[tuple[str, Any]]]
+"""Gives each module inside a module, with its dotted path."""
 
 
 class Place(NamedTuple):
@@ -28,16 +29,16 @@ class ModulePaths:
         """The outermost first, after a stand-in for no module at all."""
         self._known: dict[int, _Known] = {}
 
-    def place_of(self, interceptor: Interceptor, module: Any) -> Place:
+    def place_of(self, submodules: Submodules, module: Any) -> Place:
         """Where `module` is, given that it is called now."""
         known = self._known.get(id(module))
         parent = self.running[-1].path
         root = known and known.root()
         if root is None:
             # `model.generate()` and `model.forward()` reach a model's parts without calling the model.
-            self._learn(interceptor, module, reversed(_callers()))
+            self._learn(submodules, module, reversed(_callers()))
         elif root is module and len(self.running) == 1:  # Its parts may have moved since its last call.
-            self._learn(interceptor, module, ())
+            self._learn(submodules, module, ())
         known = self._known[id(module)]
         path = known.paths[0]
         if len(known.paths) > 1:
@@ -58,9 +59,9 @@ class ModulePaths:
 
         return in_place
 
-    def _learn(self, interceptor: Interceptor, module: Any, owners: Iterable[Any]) -> None:
+    def _learn(self, submodules: Submodules, module: Any, owners: Iterable[Any]) -> None:
         for root in (*owners, module):
-            inside = [("", root), *interceptor.submodules(root)]
+            inside = [("", root), *submodules(root)]
             if any(each is module for _, each in inside):
                 break
         found: dict[int, _Known] = {}

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from opscope.hooks.ops.record import Stored, TensorEntry, content_id
+from opscope.hooks.ops.record import StoredValue, TensorEntry, content_id
 from opscope.hooks.recording.sink import Sink
 from opscope.hooks.tensors.arrays import raw_bytes
 from opscope.hooks.tensors.dtypes import numpy_dtype
@@ -26,9 +26,9 @@ class PendingCopies:
         self._bytes = 0
 
     def expect(self, entry: TensorEntry, wait: Callable[[], NDArray[Any]]) -> None:
-        entry._stored = cache(partial(_kept, self._sink, entry.dtype, wait))
+        entry.value_source = cache(partial(_kept, self._sink, entry.dtype, wait))
         size = math.prod(entry.shape) * numpy_dtype(entry.dtype).itemsize
-        self._take_in(beyond=_MOST_BYTES - size)
+        self._collect(beyond=_MOST_BYTES - size)
         self._entries.append((entry, size))
         self._bytes += size
 
@@ -38,18 +38,18 @@ class PendingCopies:
 
     def finish(self) -> None:
         if not self._sink.waits:
-            self._take_in(beyond=-1)
+            self._collect(beyond=-1)
         self._entries.clear()
 
-    def _take_in(self, beyond: int) -> None:
+    def _collect(self, beyond: int) -> None:
         entries = self._entries
-        while entries and (self._bytes > beyond or not callable(entries[0][0]._stored)):
+        while entries and (self._bytes > beyond or not entries[0][0].value_is_pending):
             entry, size = entries.popleft()
             self._bytes -= size
-            entry._arrived()
+            entry.stored_value()
 
 
-def _kept(sink: Sink, dtype: str, wait: Callable[[], NDArray[Any]]) -> Stored | None:
+def _kept(sink: Sink, dtype: str, wait: Callable[[], NDArray[Any]]) -> StoredValue | None:
     try:
         elements = wait()
     except RuntimeError:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from opscope.hooks.frameworks.interceptor import Op
+from opscope.hooks.ops.op import Op
 from opscope.hooks.recording.recorder import running_recorder
 
 P = ParamSpec("P")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from opscope.hooks.frameworks.interceptor import Interceptor
+from opscope.hooks.frameworks.reader import TensorReader
 
 _MOST_SHARES = 256  # A parameter whose gradient is never looked at would gather them for ever.
 
 
-class Origin:
-    """One state of a tensor. It outlives the tensor while a backward record may still refer to it."""
+class Producer:
+    """The record that left a tensor as it is. It outlives the tensor while a backward record may need it."""
 
     __slots__ = ("ids", "name", "share_ids", "share_name")
 
@@ -31,59 +31,59 @@ class Origin:
 
 
 class _Reference(weakref.ref[Any]):
-    __slots__ = ("key", "origin")
+    __slots__ = ("key", "producer")
 
     key: int
-    origin: Origin
+    producer: Producer
 
 
 class _Table:
-    """From an object, by identity, to an origin."""
+    """From an object, by identity, to a producer."""
 
     def __init__(self) -> None:
         references: dict[int, _Reference] = {}
         self.references = references
         self._forget = lambda reference: references.pop(reference.key, None)
 
-    def set(self, holder: Any, origin: Origin) -> None:
+    def set(self, holder: Any, producer: Producer) -> None:
         try:
             reference = _Reference(holder, self._forget)
         except TypeError:  # A NumPy scalar can't be referred to weakly.
             return
-        reference.key, reference.origin = id(holder), origin
+        reference.key, reference.producer = id(holder), producer
         self.references[reference.key] = reference
 
 
-class Origins:
+class Provenance:
     def __init__(self) -> None:
         self._tensors = _Table()
         self._written = _Table()
         """The latest write to each piece of memory, which all its views have seen."""
 
-    def of(self, interceptor: Interceptor, tensor: Any) -> Origin:
+    def of(self, reader: TensorReader, tensor: Any) -> Producer:
         reference = self._tensors.references.get(id(tensor))
-        origin = reference.origin if reference is not None else Origin()
+        producer = reference.producer if reference is not None else Producer()
         written = self._written.references
-        write = written.get(id(interceptor.memory(tensor))) if written else None
-        if write is not None and write.origin.ids > origin.ids:
-            origin = write.origin
+        write = written.get(id(reader.storage(tensor))) if written else None
+        if write is not None and write.producer.ids > producer.ids:
+            producer = write.producer
         elif reference is None:
-            self._tensors.set(tensor, origin)
-        return origin
+            self._tensors.set(tensor, producer)
+        return producer
 
-    def made(self, tensor: Any, origin: Origin) -> Origin:
-        self._tensors.set(tensor, origin)
-        return origin
+    def made(self, tensor: Any, producer: Producer) -> Producer:
+        self._tensors.set(tensor, producer)
+        return producer
 
-    def wrote(self, interceptor: Interceptor, tensor: Any, origin: Origin) -> None:
-        self._tensors.set(tensor, origin)
-        self._written.set(interceptor.memory(tensor), origin)
+    def wrote(self, reader: TensorReader, tensor: Any, producer: Producer) -> None:
+        self._tensors.set(tensor, producer)
+        self._written.set(reader.storage(tensor), producer)
 
     def hand_over_gradient(self, tensor: Any, gradient: Any) -> None:
         """`gradient` is where the framework has added up the shares of `tensor`'s gradient."""
         reference = self._tensors.references.get(id(tensor))
-        if reference is not None and reference.origin.share_ids:
-            self._tensors.set(gradient, Origin(*reference.origin.take_shares()))
+        if reference is not None and reference.producer.share_ids:
+            self._tensors.set(gradient, Producer(*reference.producer.take_shares()))
 
     def forget(self, tensor: Any) -> None:
         self._tensors.references.pop(id(tensor), None)

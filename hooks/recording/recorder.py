@@ -1,7 +1,7 @@
-"""The state of one capture: what is switched on, the step, the notes and the header.
+"""One capture, as an adapter sees it: `Interceptor` says what the adapter does, `Recorder` what it may call.
 
-    interceptor ──► Recorder.call ──► forward.record_call ──► Sink
-    autograd ─────────────────────────► Backward ───────────► Sink
+    Interceptor ──► Recorder.call ──► ForwardRecorder ──► Emitter ──► Sink
+    Autograd ───────────────────────► Backward ─────────► Emitter ──► Sink
 
 A recorder belongs to the thread that entered it. A capture inside another hides its region from the outer.
 """
@@ -9,30 +9,55 @@ A recorder belongs to the thread that entered it. A capture inside another hides
 from __future__ import annotations
 
 import importlib.metadata
-import itertools
 import os
 import platform
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from threading import get_ident
 from typing import Any
 
-from opscope.hooks.frameworks.interceptor import Interceptor, Op
-from opscope.hooks.frameworks.registry import FRAMEWORKS, adapter, provides
+from opscope.hooks.frameworks.reader import TensorReader
+from opscope.hooks.frameworks.registry import FRAMEWORKS, Part, adapter, provides
+from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.import_watch import when_imported
-from opscope.hooks.ops.record import BACKWARD, FORWARD
+from opscope.hooks.ops.op import Op
 from opscope.hooks.recording import thread_watch
+from opscope.hooks.recording.autograd import Autograd
+from opscope.hooks.recording.emitter import Emitter
 from opscope.hooks.recording.filters import Filters
-from opscope.hooks.recording.flatten import Templates
-from opscope.hooks.recording.forward import record_call
+from opscope.hooks.recording.forward import ForwardRecorder, Framework, describe_error
 from opscope.hooks.recording.gc_tuning import fewer_collections
-from opscope.hooks.recording.module_paths import ModulePaths
-from opscope.hooks.recording.provenance import Origins
 from opscope.hooks.recording.sink import Sink
-from opscope.hooks.recording.source_line import SourceLines
-from opscope.hooks.recording.tensor_reader import Read, Reader
+
+
+class Interceptor(Part):
+    """The part of an adapter that brings the framework's ops, modules and optimizer steps to a recorder."""
+
+    module = "interceptor"
+
+    folders: tuple[str, ...]
+    """Where the framework's source is. A record's `file` is the innermost frame outside these."""
+    reader: TensorReader
+    autograd = Autograd()
+
+    def intercept(self, recorder: Recorder) -> AbstractContextManager[object]:
+        """Entered while records are wanted, and left while paused and in steps that are filtered out."""
+        return nullcontext()
+
+    def attach(self, recorder: Recorder) -> AbstractContextManager[object]:
+        """Entered for the whole capture, so it must cost nothing per op: the place to watch optimizers."""
+        return nullcontext()
+
+    def submodules(self, module: Any) -> Iterable[tuple[str, Any]]:
+        """Each module inside `module` with its dotted path, once per path. Nothing for other objects."""
+        return ()
+
+    def works_for(self, recorder: Recorder) -> bool:
+        """Whether this thread is the framework's own, running a backward pass of `recorder`'s thread."""
+        return False
+
 
 _running: dict[int, Recorder] = {}
 
@@ -50,7 +75,7 @@ def running_recorder() -> Recorder | None:
         return recorder
     others = list(_running.values())
     for recorder in others:
-        if any(each.works_for(recorder) for each in recorder.templates.interceptors):
+        if any(each.works_for(recorder) for each in recorder.interceptors):
             return recorder
     for recorder in others:
         recorder.note_thread(threading.current_thread().name)
@@ -60,7 +85,7 @@ def running_recorder() -> Recorder | None:
 def _forget_after_fork() -> None:
     """A data loader's processes must not write to their parent's trace."""
     for recorder in _running.values():
-        recorder.recording = recorder.takes_gradients = recorder._open = False
+        recorder.abandon()
     _running.clear()
 
 
@@ -70,42 +95,26 @@ os.register_at_fork(after_in_child=_forget_after_fork)
 class Recorder:
     def __init__(self, sink: Sink, filters: Filters | None = None, *, device: str | None = None) -> None:
         self.sink = sink
-        self.sink_watches = type(sink).before is not Sink.before or type(sink).after is not Sink.after
-        self.sink_releases = type(sink).release is not Sink.release
         self.filters = filters or Filters()
-        self.keeps_every_call = self.filters.ops is None and self.filters.modules is None
-        self.keeps_forward, self.keeps_backward = map(self.filters.keeps_phase, (FORWARD, BACKWARD))
         self.recording = False
         """Whether forward calls are wanted now."""
-        self.takes_gradients = False
-        self.step_number = 0
         self.rank = int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
         """As a launcher such as torchrun gave it, until a framework knows better."""
-        self.ids = itertools.count()
-        self.counts: dict[str, int] = {}
-        """Of each op's calls in this step."""
-        self.unfinished: dict[Any, None] = {}
-        """Backward passes of single calls that have begun. Each has `end_early(error)`."""
-        self.hidden_threads: set[int] = set()
-        self.modules = ModulePaths()
-        self.origins = Origins()
-        self.source_lines = SourceLines()
-        self.templates = Templates()
-        self.lock = threading.RLock()
-        """Held while the reader or the sink is in use, since each device's backward has its own thread."""
-        self._notes: set[str] = set()
-        # No method: the reader holds it, and a cycle would keep a dropped trace's tensors until a collection.
-        self.note: Callable[[str], None] = partial(_note_once, sink, self.lock, self._notes)
-        self.reader = Reader(sink, self.note)
-        self.read: Read = self.reader.read
+        self.interceptors: list[Interceptor] = []
+        self._emitter = Emitter(sink)
+        self._forward = ForwardRecorder(self._emitter, self.filters)
+        self.record = self._forward.record
+        """As `call`, for a caller that has just asked `sees_ops`."""
+        self.modules, self.provenance = self._forward.modules, self._forward.provenance
+        self._hidden_threads = self._emitter.hidden_threads
         self._device = device
         self._thread: int | None = None
-        self._open = self._paused = self._suspended = False
+        self._paused = self._suspended = self._noted_threads = False
         self._attachments = ExitStack()
         self._interceptions: dict[Interceptor, ExitStack] = {}
 
     def __enter__(self) -> Recorder:
-        self._thread, self._open = get_ident(), True
+        self._thread, self._emitter.is_open = get_ident(), True
         if outer := _running.get(self._thread):
             self._attachments.enter_context(
                 outer.suspended("a capture or an audit ran inside this one, and took its ops")
@@ -123,27 +132,27 @@ class Recorder:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._open:  # In a forked child.
+        if not self._emitter.is_open:  # In a forked child.
             return
         with self._attachments:
             try:
-                self.end_backward()
-                self.at_work(self.reader.arrivals.finish)
+                self._end_backward()
+                self._emitter.run_hidden(self._emitter.entries.pending_copies.finish)
             finally:
-                self._open = False
+                self._emitter.is_open = False
                 self._switch()
                 del _running[get_ident()]
-        self.origins.clear()
+        self.provenance.clear()
         self._note_steps_never_reached()
         self.sink.describe(self.header)
 
     @property
     def header(self) -> dict[str, Any]:
         versions = {"opscope": _own_version(), "python": platform.python_version()}
-        for interceptor in self.templates.interceptors:
-            versions.update(interceptor.versions())
+        for framework in self._forward.frameworks.values():
+            versions.update(framework.runtime.versions())
         return {
-            "device": self._device or self.reader.accelerator or "cpu",
+            "device": self._device or self._emitter.entries.accelerator or "cpu",
             "host": platform.node(),
             "rank": self.rank,
             "versions": versions,
@@ -155,9 +164,12 @@ class Recorder:
     def on_own_thread(self) -> bool:
         return get_ident() == self._thread
 
+    @property
+    def has_seen_calls(self) -> bool:
+        return bool(self._forward.step or self._forward.counts)
+
     def step(self) -> None:
-        self.step_number += 1
-        self.counts = {}
+        self._forward.next_step()
         self._switch()
 
     def joined(self, rank: int) -> None:
@@ -180,10 +192,10 @@ class Recorder:
         """Calls `function`, and records the call if it is wanted and is not inside another op."""
         if not self.sees_ops():
             return function(*args, **kwargs)
-        return record_call(self, op, function, args, kwargs)
+        return self.record(op, function, args, kwargs)
 
     def sees_ops(self) -> bool:
-        return self.recording and self.filters.level == "op" and get_ident() not in self.hidden_threads
+        return self.recording and self.filters.level == "op" and get_ident() not in self._hidden_threads
 
     def call_module(
         self,
@@ -194,27 +206,15 @@ class Recorder:
         kwargs: dict[str, Any],
     ) -> Any:
         """Calls `function`, which runs `module`."""
-        if not self.recording or get_ident() in self.hidden_threads:
+        if not self.recording or get_ident() in self._hidden_threads:
             return function(*args, **kwargs)
-        self.modules.running.append(self.modules.place_of(interceptor, module))
+        self.modules.running.append(self.modules.place_of(interceptor.submodules, module))
         try:
             if self.filters.level == "op":
                 return function(*args, **kwargs)
-            return record_call(self, _module_op(type(module), interceptor.framework), function, args, kwargs)
+            return self.record(_module_op(type(module), interceptor.reader.framework), function, args, kwargs)
         finally:
             self.modules.running.pop()
-
-    def at_work(self, work: Callable[..., None], *args: Any) -> None:
-        """Calls `work`, which may use the reader and the sink. Its ops are not recorded."""
-        hidden, thread = self.hidden_threads, get_ident()
-        was_hidden = thread in hidden
-        hidden.add(thread)
-        try:
-            with self.lock:
-                work(*args)
-        finally:
-            if not was_hidden:
-                hidden.discard(thread)
 
     @contextmanager
     def suspended(self, what: str, advice: str = "") -> Iterator[None]:
@@ -231,29 +231,33 @@ class Recorder:
             self._suspended = False
             self._switch()
 
-    def end_backward(self, error: str | None = None) -> None:
-        """Records the calls whose backward has begun and will not end, since the pass raised `error`."""
-        for call in [*self.unfinished]:
-            call.end_early(error)
+    def backward_failed(self, error: BaseException) -> None:
+        """A backward pass has raised `error`, so the calls whose backward has begun will not end."""
+        self._end_backward(describe_error(error))
+
+    def note(self, text: str) -> None:
+        """Tells the sink, once, that something ran differently under capture."""
+        self._emitter.tell_once(self.sink.note, text)
 
     def unseen(self, what: str, advice: str = "") -> None:
         """Tells the sink, once, of a region that ran unrecorded. An audit with one is incomplete."""
-        with self.lock:
-            if what not in self._notes:
-                self._notes.add(what)
-                self.sink.unseen(what, advice)
+        self._emitter.tell_once(self.sink.unseen, what, advice)
 
     def note_thread(self, name: str) -> None:
-        if self.recording and "threads" not in self._notes:
-            self._notes.add("threads")
+        if self.recording and not self._noted_threads:
+            self._noted_threads = True
             self.unseen(
                 f"work ran on other threads, such as {name!r}; ops there are not seen",
                 "If that work runs ops, call it on the thread that is being recorded",
             )
 
-    def release(self, forward_id: int) -> None:
-        if self._open:
-            self.sink.release(forward_id)
+    def abandon(self) -> None:
+        """Stops at once, and tells neither the sink nor the frameworks."""
+        self.recording = self._emitter.takes_gradients = self._emitter.is_open = False
+
+    def _end_backward(self, error: str | None = None) -> None:
+        for call in [*self._emitter.unfinished]:
+            call.end_early(error)
 
     def _attach(self, framework: str) -> None:
         if not self.on_own_thread:
@@ -263,18 +267,21 @@ class Recorder:
             )
             return
         interceptor = adapter(framework, Interceptor)
-        self.templates.add(interceptor)
-        self.read = self.reader.sped_up(self.read, interceptor)
-        self.source_lines.skip(interceptor.folders)
+        self.interceptors.append(interceptor)
+        self._forward.add_framework(
+            Framework(interceptor.reader, adapter(framework, Runtime), interceptor.autograd)
+        )
+        self._forward.source_lines.skip(interceptor.folders)
         self._attachments.enter_context(interceptor.attach(self))
-        rank = interceptor.rank()
-        self.joined(self.rank if rank is None else rank)
+        self.joined(self.rank)
 
     def _switch(self) -> None:
         filters = self.filters
-        self.takes_gradients = self._open and not (self._paused or self._suspended)
+        self._emitter.takes_gradients = self._emitter.is_open and not (self._paused or self._suspended)
         self.recording = (
-            self.takes_gradients and filters.keeps_step(self.step_number) and filters.keeps_rank(self.rank)
+            self._emitter.takes_gradients
+            and filters.keeps_step(self._forward.step)
+            and filters.keeps_rank(self.rank)
         )
         if not self.on_own_thread:  # Interception belongs to one thread. The flags hold meanwhile.
             return
@@ -282,29 +289,22 @@ class Recorder:
             while self._interceptions:
                 self._interceptions.popitem()[1].close()
             return
-        for interceptor in self.templates.interceptors:
+        for interceptor in self.interceptors:
             if interceptor not in self._interceptions:
                 self._interceptions[interceptor] = ExitStack()
                 self._interceptions[interceptor].enter_context(interceptor.intercept(self))
 
     def _work_handed_on(self, thread_name: str) -> None:
-        if self.on_own_thread and self._thread not in self.hidden_threads:
+        if self.on_own_thread and self._thread not in self._hidden_threads:
             self.note_thread(thread_name)
 
     def _note_steps_never_reached(self) -> None:
-        missed = [step for step in self.filters.steps or () if step > self.step_number]
+        missed = [step for step in self.filters.steps or () if step > self._forward.step]
         if missed:
             self.unseen(
-                f"the run ended in step {self.step_number}, before step {min(missed)}",
+                f"the run ended in step {self._forward.step}, before step {min(missed)}",
                 "Steps count from 0, and each ends at an optimizer's step or at opscope.hooks.step()",
             )
-
-
-def _note_once(sink: Sink, lock: threading.RLock, noted: set[str], text: str) -> None:
-    with lock:
-        if text not in noted:
-            noted.add(text)
-            sink.note(text)
 
 
 def _module_op(kind: type, framework: str) -> Op:

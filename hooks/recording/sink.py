@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from opscope.hooks.ops.record import Record, Stored
+from opscope.hooks.ops.record import Record, StoredValue
 
 
 class LiveCall(NamedTuple):
@@ -56,7 +56,7 @@ class Sink(ABC):
     def add(self, record: Record, call: LiveCall | None) -> None:
         """Takes a finished record. `call` is None for a backward record."""
 
-    def keep(self, id: str, elements: NDArray[Any]) -> Stored:
+    def keep(self, id: str, elements: NDArray[Any]) -> StoredValue:
         """Keeps a tensor's elements for an entry. The array is the tensor's own memory: it is only lent."""
         return _copies.get(id) or _copies.setdefault(id, Copy(id, elements))
 

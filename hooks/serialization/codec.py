@@ -219,8 +219,8 @@ class _Encoder:
         for base in (int, float, bytes, *_COLLECTIONS):
             if isinstance(value, base):
                 return self.node(base(value), room)
-        if (owner := tensors_owning(value)) and (device := owner.device_name(value)):
-            return device
+        if (owner := tensors_owning(value)) and (known := owner.constant(value)) and known.kind == "device":
+            return known.name
         # A model's output holds its key-value cache, which is an ordinary object with tensors in it.
         if kind is SimpleNamespace or (
             self._in_output and hasattr(value, "__dict__") and not callable(value)

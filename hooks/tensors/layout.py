@@ -10,7 +10,6 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opscope.hooks.ops.record import memory_order
 from opscope.hooks.tensors.dtypes import numpy_dtype
 
 _MOST_AXES = 8
@@ -50,6 +49,11 @@ def layout_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> L
     order = memory_order(strides)
     is_dense = _merged([shape[axis] for axis in order], [strides[axis] for axis in order]) == [(count, 1)]
     return Layout(shape, strides, dtype, walk, count * size if is_dense else 0)
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The axes from the slowest to the fastest in memory."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
 def memory_at(address: int) -> memoryview:

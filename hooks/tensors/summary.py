@@ -10,13 +10,13 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from opscope.hooks.ops.record import PROJECTIONS, Summary
 from opscope.hooks.tensors.dtypes import name_of
 from opscope.hooks.tensors.layout import layout_of
 
@@ -31,6 +31,35 @@ BLOCK_WEIGHTS = 4093  # They repeat after this many blocks.
 
 _CHUNK = 6 * BLOCK  # Stays in a core's cache from the first pass to the last.
 _LEAST_SAFE = 1e-12  # The squares of smaller float32 numbers lose digits.
+PROJECTIONS = 8
+PACKED_SUMMARY = struct.Struct(f"<4d2Q{PROJECTIONS}d")
+"""A summary as compiled code gives it, and as a trace file holds it."""
+
+
+class Summary(NamedTuple):
+    """Statistics of a tensor's finite elements. With none, `min`, `max` and `mean` are NaN."""
+
+    min: float
+    max: float
+    mean: float
+    norm: float
+    nan_count: int
+    inf_count: int
+    sketch: Sequence[float]
+    """Fixed random projections of the elements in row-major order, whatever their dtype and layout.
+
+    The Euclidean distance between two sketches estimates the one between their tensors.
+    """
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> Summary:
+        figures = PACKED_SUMMARY.unpack(packed)
+        return cls._make((*figures[:6], figures[6:]))
+
+    def packed(self) -> bytes:
+        return PACKED_SUMMARY.pack(*self[:6], *self.sketch)
+
+
 EMPTY = Summary(math.nan, math.nan, math.nan, 0.0, 0, 0, (0.0,) * PROJECTIONS)
 
 

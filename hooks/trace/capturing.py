@@ -39,19 +39,19 @@ def capture(
     """
     filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
     records: list[Record] = []
-    trace = Trace(records)
+    trace = _CapturedTrace(records)
     with ExitStack() as stack:
         if path is None:
             sink: Sink = _InMemory(trace, records, tensors)
         else:
             file = stack.enter_context(new_file(path))
-            stack.callback(_open_if_begun, trace, file, os.path.abspath(path))  # After an exception too.
+            stack.callback(trace.open_if_begun, file, os.path.abspath(path))  # After an exception too.
             sink = stack.enter_context(TraceWriter(write_to(file), values=tensors))
-        trace._recorder = stack.enter_context(Recorder(sink, filters))
+        trace.recorder = stack.enter_context(Recorder(sink, filters))
         try:
             yield trace
         finally:
-            trace._recorder = None
+            trace.recorder = None
 
 
 def step() -> None:
@@ -72,9 +72,16 @@ def resume() -> None:
         recorder.resume()
 
 
-def _open_if_begun(trace: Trace, file: BinaryIO, path: str) -> None:
-    if file.tell():
-        trace._open(path)
+class _CapturedTrace(Trace):
+    recorder: Recorder | None = None
+    """While the capture runs."""
+
+    def open_if_begun(self, file: BinaryIO, path: str) -> None:
+        if file.tell():
+            self._open(path)
+
+    def _running(self) -> Recorder:
+        return self.recorder or super()._running()
 
 
 class _InMemory(Sink):

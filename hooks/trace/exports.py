@@ -6,17 +6,14 @@ import json
 import math
 import os
 import struct
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from opscope.hooks.ops.record import Record, TensorEntry
 from opscope.hooks.tensors.arrays import raw_bytes
 from opscope.hooks.tensors.dtypes import numpy_dtype
-
-if TYPE_CHECKING:
-    from opscope.hooks.trace.trace import Trace
 
 _ROLES = ("inputs", "outputs", "grad_outputs", "grad_inputs")
 _OF_RECORD = ("step", "name", "op", "phase", "module", "file", "line")
@@ -32,7 +29,7 @@ _SAFETENSORS_DTYPES = {
 }
 
 
-def to_pandas(trace: Trace) -> Any:
+def to_pandas(records: Iterable[Record]) -> Any:
     try:
         import pandas
     except ImportError:
@@ -40,16 +37,16 @@ def to_pandas(trace: Trace) -> Any:
     rows = [
         [*(getattr(record, name) for name in _OF_RECORD), role, position]
         + [getattr(entry, name) for name in _OF_ENTRY]
-        for record in trace
+        for record in records
         for role, position, entry in _entries(record)
     ]
     return pandas.DataFrame(rows, columns=[*_OF_RECORD, "role", "position", *_OF_ENTRY])
 
 
-def to_safetensors(trace: Trace, path: str | os.PathLike[str]) -> None:
+def to_safetensors(records: Iterable[Record], path: str | os.PathLike[str]) -> None:
     """One tensor at a time: the safetensors library wants them all in memory, and a trace may not fit."""
     entries: dict[str, TensorEntry] = {}
-    for record in trace:
+    for record in records:
         for role, position, entry in _entries(record):
             if entry.content_id is not None:
                 key = f"{record.step}/{record.name}/{role}.{position}"

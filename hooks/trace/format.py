@@ -10,7 +10,8 @@ import msgpack
 from xxhash import xxh3_64_intdigest
 
 from opscope.hooks.ops.arguments import Constant, Opaque, TensorSlot
-from opscope.hooks.ops.record import BACKWARD, FORWARD, Record, Stored, Summary, TensorEntry
+from opscope.hooks.ops.record import BACKWARD, FORWARD, Record, StoredValue, TensorEntry
+from opscope.hooks.tensors.summary import Summary
 
 MAGIC = b"\x89OPSCOPE"
 VERSION = 1
@@ -40,17 +41,17 @@ def frame(kind: bytes, body: bytes) -> bytes:
     return HEAD.pack(kind, len(body), xxh3_64_intdigest(body)) + body
 
 
-def record_as_data(record: Record, place: Callable[[Stored], int]) -> list[Any]:
+def record_as_data(record: Record, place: Callable[[StoredValue], int]) -> list[Any]:
     """`place` gives the offset of the frame that holds a tensor's elements."""
 
     def entry(each: TensorEntry | None) -> list[Any] | None:
         if each is None:
             return None
-        stored = each._arrived()
+        stored = each.stored_value()
         return [
             *(each.shape, each.strides, each.dtype, each.device, each.requires_grad),
             *(each.producer, each.producer_ids),
-            each._packed_summary(),
+            each.packed_summary,
             stored and (place(stored), stored.id),
         ]
 
@@ -76,7 +77,7 @@ _RECORD_TYPES += [(int, type(None)), (bool,), (bool,), _OPTIONAL_TEXT, _OPTIONAL
 _ENTRY_TYPES = [(list,), (list,), (str,), (str,), (bool,), _OPTIONAL_TEXT, (list,)]
 
 
-def record_from_data(data: Any, stored_at: Callable[[int, str, TensorEntry], Stored]) -> Record:
+def record_from_data(data: Any, stored_at: Callable[[int, str, TensorEntry], StoredValue]) -> Record:
     """The reverse of `record_as_data`. Data of any other form raises ValueError, TypeError or the like."""
 
     def entry(fields: Any) -> TensorEntry:
@@ -88,10 +89,10 @@ def record_from_data(data: Any, stored_at: Callable[[int, str, TensorEntry], Sto
             tuple(shape), tuple(strides), dtype, device, requires_grad, producer, tuple(producer_ids)
         )
         if packed is not None:
-            made._summary = Summary.unpacked(packed)
+            made.summary_source = Summary.unpacked(packed)
         if place is not None:
             check(place, [(int,), (str,)])
-            made._stored = stored_at(place[0], place[1], made)
+            made.value_source = stored_at(place[0], place[1], made)
         return made
 
     check(data, _RECORD_TYPES)

@@ -5,13 +5,10 @@ from __future__ import annotations
 import html
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 from opscope.hooks.printable import printable
-
-if TYPE_CHECKING:
-    from opscope.hooks.trace.trace import Trace
 
 Row = Sequence[str]
 
@@ -21,10 +18,21 @@ _SHOWN_AT_EACH_END = 10
 _ELLIPSIS = ("", "...", *[""] * 8)
 
 
-def title(trace: Trace) -> str:
+class Tabulated(Protocol):
+    """What a table needs of a trace."""
+
+    header: dict[str, Any]
+    notes: list[str]
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, key: slice, /) -> list[Record]: ...
+
+
+def title(trace: Tabulated) -> str:
     header = trace.header
     versions = header.get("versions")
-    facts = [f"{len(trace):,} record{'s' * (len(trace) != 1)}"]
+    facts = ["1 record" if len(trace) == 1 else f"{len(trace):,} records"]
     facts += [f"on {header['device']}"] if "device" in header else []
     facts += [f"rank {header['rank']}"] if header.get("rank") else []
     facts += ["with values"] if header.get("tensors") else []
@@ -44,7 +52,9 @@ def rows(record: Record, *, everything: bool = False) -> Iterator[Row]:
     ]
     source = f"{os.path.basename(record.file)}:{record.line}" if record.file else ""
     start = (str(record.step), record.name, record.module, source)
-    remarks = [record.error and f"raised {record.error}", record.caveat, "in backward" * record.recomputed]
+    remarks = [record.error and f"raised {record.error}", record.caveat]
+    if record.recomputed:
+        remarks.append("in backward")
     if everything:
         remarks += [
             f"{key}={value!r}" if isinstance(key, str) else repr(value)
@@ -74,18 +84,18 @@ def line(row: Row, widths: Sequence[int]) -> str:
     return "  ".join(cells).rstrip()
 
 
-def note_lines(trace: Trace) -> list[str]:
+def note_lines(trace: Tabulated) -> list[str]:
     return [f"note: {printable(note)}" for note in trace.notes]
 
 
-def as_text(trace: Trace) -> str:
+def as_text(trace: Tabulated) -> str:
     table = _excerpt(trace)
     sizes = widths(table)
     body = [line(row, sizes) for row in (HEADINGS, *table)] if table else []
     return "\n".join([title(trace), *body, *note_lines(trace)])
 
 
-def as_html(trace: Trace) -> str:
+def as_html(trace: Tabulated) -> str:
     def tagged(row: Row, tag: str) -> str:
         sides = ("right" if column in _NUMERIC else "left" for column in range(len(row)))
         cells = (f'<{tag} style="text-align:{next(sides)}">{html.escape(cell)}</{tag}>' for cell in row)
@@ -97,7 +107,7 @@ def as_html(trace: Trace) -> str:
     return f"<p><b>{html.escape(title(trace))}</b></p><table>{head}<tbody>{body}</tbody></table>{notes}"
 
 
-def _excerpt(trace: Trace) -> list[Row]:
+def _excerpt(trace: Tabulated) -> list[Row]:
     def rows_of(records: list[Record]) -> list[Row]:
         return [row for record in records for row in list(rows(record))[:4]]
 

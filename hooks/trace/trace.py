@@ -39,7 +39,6 @@ class Trace:
         self.cut = False
         self.value: Any = None
         self._records = records
-        self._recorder: Recorder | None = None
         self._positions: dict[str | tuple[str, int], int] = {}
         self._indexed = 0
 
@@ -109,9 +108,7 @@ class Trace:
         self.header, self.notes, self.cut = file.header, file.notes, file.cut
 
     def _running(self) -> Recorder:
-        if self._recorder is None:
-            raise RuntimeError("this trace's capture has ended; call this inside its `with capture()` block")
-        return self._recorder
+        raise RuntimeError("this trace's capture has ended; call this inside its `with capture()` block")
 
     def _index(self) -> dict[str | tuple[str, int], int]:
         records = self._records

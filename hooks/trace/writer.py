@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from numpy.typing import NDArray
 
-from opscope.hooks.ops.record import Record, Stored
+from opscope.hooks.ops.record import Record, StoredValue
 from opscope.hooks.recording.sink import LiveCall, Sink
 from opscope.hooks.tensors.arrays import raw_bytes
 from opscope.hooks.trace import format as form
@@ -92,7 +92,7 @@ class TraceWriter(Sink):
             self._notes.append(text)
             self._frame(form.NOTE, text)
 
-    def keep(self, id: str, elements: NDArray[Any]) -> Stored:
+    def keep(self, id: str, elements: NDArray[Any]) -> StoredValue:
         with self._lock:
             return _Written(id, self._place(id, lambda: elements))
 
@@ -122,7 +122,7 @@ class TraceWriter(Sink):
                 self._failure = error
                 return
 
-    def _offset_of(self, stored: Stored) -> int:
+    def _offset_of(self, stored: StoredValue) -> int:
         return stored.offset if isinstance(stored, _Written) else self._place(stored.id, stored.read)
 
     def _place(self, id: str, read: Callable[[], NDArray[Any]]) -> int:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from opscope.hooks.frameworks.caller import Caller, NoBackward, NotInstalled
-from opscope.hooks.frameworks.interceptor import Interceptor
 from opscope.hooks.frameworks.registry import adapter, provides
+from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.frameworks.tensors import Tensors
 from opscope.hooks.ops.arguments import Constant, fill, leaves
 from opscope.hooks.ops.call import Array, OpCall, Results
@@ -131,8 +131,8 @@ class Kernel:
         return self._operands.dtype(constant.name) if is_dtype else self._caller.resolve(constant)
 
     def _precision(self, tensors: list[Any]) -> dict[str, Any]:
-        known = provides(self.framework, Interceptor)
-        return dict(adapter(self.framework, Interceptor).precision(tensors)) if known else {}
+        known = provides(self.framework, Runtime)
+        return dict(adapter(self.framework, Runtime).precision(tensors)) if known else {}
 
 
 def same_bits(first: Any, second: Any) -> bool:

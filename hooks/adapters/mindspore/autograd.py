@@ -8,10 +8,12 @@ from typing import Any
 
 import mindspore as ms
 from mindspore._c_expression import TensorPy
+from mindspore.common.recompute import _StopRecomputationError
 from mindspore.graph.api import _pynative_executor as executor
 
 from opscope.hooks.adapters.mindspore.tensors import can_have_gradient
 from opscope.hooks.recording import autograd_hooks
+from opscope.hooks.recording.autograd import Autograd
 from opscope.hooks.recording.autograd_hooks import Tap
 from opscope.hooks.recording.backward import Backward
 
@@ -19,7 +21,7 @@ _WROTE_A_VIEW = "it changed a view in place"
 _MARKER = ms.Parameter(ms.Tensor([0.0]), "opscope")
 
 
-class Inputs:
+class _MindSporeEdges:
     """A call's inputs, as the graph knew them before it ran."""
 
     def __init__(self, tensors: list[Any]) -> None:
@@ -36,17 +38,29 @@ class Inputs:
         return self._edges.get((node._unique_id(), slot))
 
 
-def watch_backward(inputs: Inputs, outputs: list[Any], backward: Backward) -> bool:
-    ends = [
-        (node, tensor._output_index, Tap(position))
-        for position, tensor in enumerate(outputs)
-        if can_have_gradient(tensor) and (node := tensor._grad_node) is not None and not node.is_leaf()
-    ]
-    end = max((node._sequence_nr() + 1 for node, _, _ in ends), default=0)
-    return autograd_hooks.watch(_Graph(inputs.first, end), ends, inputs.at, backward)
+class MindSporeAutograd(Autograd):
+    control_flow = (_StopRecomputationError,)
+
+    def before_call(self, inputs: list[Any], may_write: bool) -> _MindSporeEdges | None:
+        return _MindSporeEdges(inputs) if executor.requires_grad() else None
+
+    def watch_backward(self, before: _MindSporeEdges, outputs: list[Any], backward: Backward) -> bool:
+        ends = [
+            (node, tensor._output_index, Tap(position))
+            for position, tensor in enumerate(outputs)
+            if can_have_gradient(tensor) and (node := tensor._grad_node) is not None and not node.is_leaf()
+        ]
+        end = max((node._sequence_nr() + 1 for node, _, _ in ends), default=0)
+        return autograd_hooks.watch(_MindSporeGraph(before.first, end), ends, before.at, backward)
+
+    def in_backward(self) -> bool:
+        return bool(executor.get_current_autodiff_engine_id() >= 0)
 
 
-class _Graph(autograd_hooks.Graph):
+AUTOGRAD = MindSporeAutograd()
+
+
+class _MindSporeGraph(autograd_hooks.Graph):
     def __init__(self, first: int, end: int) -> None:
         self.first, self.end = first, end
         self._doubt: str | None = None

@@ -13,7 +13,7 @@ import mindspore as ms
 from mindspore import mint, ops
 from mindspore.ops.auto_generate import pyboost_inner_prim
 
-from opscope.hooks.frameworks.interceptor import Op
+from opscope.hooks.ops.op import Op
 
 # The last holds what `mint.nn`'s layers call, some of it under no public name.
 _NAMESPACES = (

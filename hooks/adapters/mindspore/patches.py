@@ -1,9 +1,8 @@
-"""The detours that bring MindSpore's ops, cells and compiled regions to the recorder."""
+"""The patches that bring MindSpore's ops, cells and compiled regions to the recorder."""
 
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -11,46 +10,19 @@ from typing import Any
 
 import mindspore as ms
 from mindspore import nn, ops
-from mindspore._c_expression import MixedPrecisionType
-from mindspore._c_expression.amp import get_curr_amp_strategy
 from mindspore.graph import api, jit_trace
 from mindspore.graph.jit_context import jit_context
 
-from opscope.hooks.adapters.mindspore import op_catalog
-from opscope.hooks.adapters.mindspore.code_patch import (
-    Args,
-    Detour,
-    Detours,
-    Function,
-    Kwargs,
-    detour,
-)
+from opscope.hooks.adapters.mindspore import op_catalog, precision
+from opscope.hooks.adapters.mindspore.autograd import AUTOGRAD
+from opscope.hooks.adapters.mindspore.code_patch import Args, Function, Kwargs, patch_calls
 from opscope.hooks.adapters.mindspore.primitives import settings_of
-from opscope.hooks.frameworks.interceptor import Interceptor, Op
 from opscope.hooks.frameworks.registry import adapter
-from opscope.hooks.recording.forward import describe_error
-from opscope.hooks.recording.recorder import Recorder, running_recorder
+from opscope.hooks.ops.op import Op
+from opscope.hooks.recording.patch import PatchSet, Reversible
+from opscope.hooks.recording.recorder import Interceptor, Recorder, running_recorder
 
 _executor = api._pynative_executor
-_LOWERED = {MixedPrecisionType.FP16: ms.float16, MixedPrecisionType.BF16: ms.bfloat16}
-
-
-class _ThreadState(threading.local):
-    lowered: Any = None
-    """The dtype that the innermost cell with `to_float` casts its ops' inputs to."""
-
-
-_thread = _ThreadState()
-
-
-def lowered_dtype() -> Any:
-    """The dtype that MindSpore may cast an op's inputs to now, without a call that could be seen."""
-    strategy = get_curr_amp_strategy()
-    return _thread.lowered if strategy is None else strategy.get_amp_dtype()
-
-
-def in_backward() -> bool:
-    return bool(_executor.get_current_autodiff_engine_id() >= 0)
 
 
 def _listening() -> Recorder | None:
@@ -58,7 +30,7 @@ def _listening() -> Recorder | None:
     recorder = running_recorder()
     if recorder is None or not recorder.sees_ops() or jit_context():
         return None
-    return None if in_backward() and not _executor.requires_grad() else recorder
+    return None if AUTOGRAD.in_backward() and not _executor.requires_grad() else recorder
 
 
 def _call_function(op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -95,17 +67,12 @@ def _call_cell(call: Function, args: Args, kwargs: Kwargs) -> Any:
     cell, recorder = args[0], running_recorder()
     if recorder is None or jit_context():
         return call(*args, **kwargs)
-    outer = _thread.lowered
-    if cell.mixed_precision_type is not None:
-        _thread.lowered = _LOWERED.get(cell.mixed_precision_type)
-    try:
+    with precision.inside(cell):
         if op_catalog.is_scaffolding(cell):
             return call(*args, **kwargs)
         return recorder.call_module(
             adapter("mindspore", Interceptor), cell, partial(call, cell), args[1:], kwargs
         )
-    finally:
-        _thread.lowered = outer
 
 
 def _run_backward(call: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -113,22 +80,22 @@ def _run_backward(call: Function, args: Args, kwargs: Kwargs) -> Any:
         return call(*args, **kwargs)
     except Exception as error:
         if recorder := running_recorder():
-            recorder.end_backward(describe_error(error))
+            recorder.backward_failed(error)
         raise
 
 
-def _op_detours() -> Iterator[Detour]:
+def _op_patches() -> Iterator[Reversible]:
     for owner, name, op in op_catalog.functions():
-        yield detour(owner, name, partial(_call_function, op))
+        yield patch_calls(owner, name, partial(_call_function, op))
     for cls in op_catalog.primitive_classes():
-        yield detour(cls, "__call__", _call_primitive)
-    yield detour(ms._Function, "apply", _call_custom)
-    yield detour(nn.Cell, "_call_custom_bprop", _call_custom)
-    yield detour(nn.Cell, "__call__", _call_cell)
-    yield detour(type(_executor), "grad", _run_backward)
+        yield patch_calls(cls, "__call__", _call_primitive)
+    yield patch_calls(ms._Function, "apply", _call_custom)
+    yield patch_calls(nn.Cell, "_call_custom_bprop", _call_custom)
+    yield patch_calls(nn.Cell, "__call__", _call_cell)
+    yield patch_calls(type(_executor), "grad", _run_backward)
 
 
-OPS = Detours(_op_detours)
+OPS = PatchSet(_op_patches)
 
 
 def _note_compiled(name: str, how: str) -> None:
@@ -142,7 +109,7 @@ def _name(function: Any) -> str:
 
 def _run_compiled(name: str, how: str, call: Function, args: Args, kwargs: Kwargs) -> Any:
     _note_compiled(name, how)
-    with OPS.lifted():  # The compiler reads each function's source, which must be its own.
+    with OPS.suspended():  # The compiler reads each function's source, which must be its own.
         return call(*args, **kwargs)
 
 
@@ -156,7 +123,7 @@ def _call_graph(call: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _compile(call: Function, args: Args, kwargs: Kwargs) -> Any:
-    with OPS.lifted():
+    with OPS.suspended():
         return call(*args, **kwargs)
 
 
@@ -171,7 +138,7 @@ _bytecode_regions: list[ExitStack] = []
 def _enter_bytecode(call: Function, args: Args, kwargs: Kwargs) -> Any:
     _note_compiled(_name(args[0].fn), "under ms.jit")
     _bytecode_regions.append(ExitStack())
-    _bytecode_regions[-1].enter_context(OPS.lifted())
+    _bytecode_regions[-1].enter_context(OPS.suspended())
     return call(*args, **kwargs)
 
 
@@ -183,23 +150,23 @@ def _exit_bytecode(call: Function, args: Args, kwargs: Kwargs) -> Any:
 class _Synchronous:
     """Prepares each op in the thread that calls it. Each result is read at once, so a queue only delays."""
 
-    def lay(self) -> None:
+    def apply(self) -> None:
         self._was_already = _executor.disable_frontend_and_bprop_pipeline()
 
-    def lift(self) -> None:
+    def undo(self) -> None:
         if not self._was_already:
             _executor.enable_frontend_and_bprop_pipeline()
 
 
-REGIONS = Detours(
+REGIONS = PatchSet(
     lambda: [
         _Synchronous(),
-        detour(api._JitExecutor, "__call__", _call_jit),
-        detour(nn.Cell, "compile_and_run", _call_graph),
-        detour(api._JitExecutor, "compile_frontend", _compile),
-        detour(api._CellGraphExecutor, "compile", _compile),
-        detour(jit_trace, "_jit_trace_begin", _begin_trace),
-        detour(api.PIJitCaptureContext, "__enter__", _enter_bytecode),
-        detour(api.PIJitCaptureContext, "__exit__", _exit_bytecode),
+        patch_calls(api._JitExecutor, "__call__", _call_jit),
+        patch_calls(nn.Cell, "compile_and_run", _call_graph),
+        patch_calls(api._JitExecutor, "compile_frontend", _compile),
+        patch_calls(api._CellGraphExecutor, "compile", _compile),
+        patch_calls(jit_trace, "_jit_trace_begin", _begin_trace),
+        patch_calls(api.PIJitCaptureContext, "__enter__", _enter_bytecode),
+        patch_calls(api.PIJitCaptureContext, "__exit__", _exit_bytecode),
     ]
 )

@@ -17,11 +17,9 @@ from opscope.hooks.adapters.mindspore import vjp
 from opscope.hooks.adapters.mindspore.caller import ADAPTER as CALLER
 from opscope.hooks.adapters.mindspore.code_patch import (
     Args,
-    Detour,
-    Detours,
     Function,
     Kwargs,
-    detour,
+    patch_calls,
 )
 from opscope.hooks.adapters.mindspore.float64_probe import computes_in_float64
 from opscope.hooks.adapters.mindspore.formulas import FORMULAS
@@ -33,6 +31,7 @@ from opscope.hooks.frameworks.replayer import NO_KERNEL, OPAQUE, RANDOM, NoRefer
 from opscope.hooks.ops.arguments import Constant, fill, leaves
 from opscope.hooks.ops.call import OpCall, Results
 from opscope.hooks.ops.traits import Traits, traits_of
+from opscope.hooks.recording.patch import PatchSet, Reversible
 
 IMPRECISE = "float64 kernel computes in float32"
 
@@ -169,13 +168,13 @@ def _by_formula(formula: Function, _: Function, args: Args, kwargs: Kwargs) -> A
     return formula(*args, **kwargs)
 
 
-def _float64_detours() -> Iterator[Detour]:
-    yield detour(ops.Cast, "__call__", _cast_wide)
-    yield detour(ms.Tensor, "to", _cast_wide)
+def _float64_patches() -> Iterator[Reversible]:
+    yield patch_calls(ops.Cast, "__call__", _cast_wide)
+    yield patch_calls(ms.Tensor, "to", _cast_wide)
     for (owner, name), formula in FORMULAS.items():
-        yield detour(owner, name, partial(_by_formula, formula))
+        yield patch_calls(owner, name, partial(_by_formula, formula))
 
 
-_REPLAYING = Detours(lambda: [detour(ops.Primitive, "__call__", _refuse_random)])
-_IN_FLOAT64 = Detours(_float64_detours)
+_REPLAYING = PatchSet(lambda: [patch_calls(ops.Primitive, "__call__", _refuse_random)])
+_IN_FLOAT64 = PatchSet(_float64_patches)
 ADAPTER = MindSporeReplayer()

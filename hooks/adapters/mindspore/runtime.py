@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import mindspore as ms
 from mindspore._c_expression import disable_multi_thread
 from mindspore.graph.api import _pynative_executor as executor
 
+from opscope.hooks.adapters.mindspore.precision import settings_in_force
 from opscope.hooks.frameworks.runtime import Runtime
 
 _TARGETS = {"cpu": "CPU", "cuda": "GPU", "npu": "Ascend"}
@@ -60,15 +62,8 @@ class MindSporeRuntime(Runtime):
     def synchronize(self, device: str) -> None:
         executor.sync()
 
-    def poisoned(self, device: str) -> bool:
-        # An ordinary error of a queued op is raised once. A device that has failed keeps raising.
-        with contextlib.suppress(Exception):
-            executor.sync()
-        try:
-            executor.sync()
-        except RuntimeError:
-            return True
-        return False
+    def precision(self, inputs: list[Any]) -> Mapping[str, Any]:
+        return settings_in_force()
 
     def versions(self) -> dict[str, str]:
         return {"mindspore": ms.__version__}

@@ -10,8 +10,9 @@ from mindspore._c_expression import TensorPy
 from numpy.typing import NDArray
 
 from opscope.hooks.adapters.mindspore.primitives import settings_of
-from opscope.hooks.adapters.mindspore.runtime import target_of
+from opscope.hooks.adapters.mindspore.runtime import device_of, target_of
 from opscope.hooks.frameworks.tensors import Tensors
+from opscope.hooks.ops.record import TensorEntry
 from opscope.hooks.tensors.dtypes import name_of, numpy_dtype
 
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")  # MindSpore converts these to and from bytes, but not arrays.
@@ -33,9 +34,14 @@ def can_have_gradient(value: object) -> bool:
 
 class MindSporeTensors(Tensors):
     framework = "mindspore"
+    types = (TensorPy,)
 
-    def is_tensor(self, value: object) -> bool:
-        return isinstance(value, TensorPy)
+    def describe(self, tensor: Any) -> TensorEntry:
+        dtype = str(self.dtype_name(tensor.dtype))
+        requires_grad = tensor._requires_grad and can_have_gradient(tensor)
+        return TensorEntry(
+            tensor.shape, tuple(tensor.stride()), dtype, device_of(tensor.device), requires_grad
+        )
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         """Always in row-major order, as MindSpore gives it."""

@@ -15,7 +15,7 @@ _FLUSH_BYTES = 512 << 20
 """More than twice the L2 cache of an Ascend 910."""
 
 
-class _EventStopwatch:
+class _AscendStopwatch:
     def __init__(self) -> None:
         self._start = ms.runtime.Event(enable_timing=True)
         self._end = ms.runtime.Event(enable_timing=True)
@@ -30,7 +30,7 @@ class _EventStopwatch:
         return float(self._start.elapsed_time(self._end)) / 1000
 
 
-class _SavedTensor:
+class _SavedCopy:
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
         self._copy = TENSORS.to_numpy(tensor).copy()
@@ -45,7 +45,7 @@ class _SavedTensor:
 
 class MindSporeTimer(Timer):
     def stopwatch(self, local_device: str) -> Stopwatch | None:
-        return _EventStopwatch() if local_device.startswith("npu") else None
+        return _AscendStopwatch() if local_device.startswith("npu") else None
 
     @contextmanager
     def watch_memory(self, local_device: str, report: Callable[[int], None]) -> Iterator[None]:
@@ -58,7 +58,7 @@ class MindSporeTimer(Timer):
         report(ms.runtime.max_memory_allocated() - before)
 
     def save(self, tensor: Any) -> Iterable[Saved]:
-        return [_SavedTensor(tensor)]
+        return [_SavedCopy(tensor)]
 
 
 ADAPTER = MindSporeTimer()

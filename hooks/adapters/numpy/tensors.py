@@ -8,14 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opscope.hooks.frameworks.tensors import Tensors
+from opscope.hooks.ops.arguments import Constant
+from opscope.hooks.ops.record import TensorEntry
 from opscope.hooks.tensors.dtypes import name_of, numpy_dtype
 
 
 class NumpyTensors(Tensors):
     framework = "numpy"
+    types = (np.ndarray,)
 
-    def is_tensor(self, value: object) -> bool:
-        return isinstance(value, np.ndarray)
+    def describe(self, tensor: Any) -> TensorEntry:
+        size = tensor.itemsize or 1
+        return TensorEntry(
+            tensor.shape, tuple(stride // size for stride in tensor.strides), tensor.dtype.name, "cpu"
+        )
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         if type(tensor) is np.ndarray:
@@ -44,6 +50,11 @@ class NumpyTensors(Tensors):
         except ValueError:
             return False
         return True
+
+    def constant(self, value: object) -> Constant | None:
+        if isinstance(value, np.dtype) or (isinstance(value, type) and value in np.sctypeDict.values()):
+            return Constant("dtype", np.dtype(value).name)
+        return None
 
 
 ADAPTER = NumpyTensors()

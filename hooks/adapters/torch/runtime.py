@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from opscope.hooks.adapters.torch.device.precision import settings_in_force
+from opscope.hooks.adapters.torch.device.versions import device_versions
 from opscope.hooks.frameworks.runtime import Runtime
 
 _C: Any = torch._C
@@ -145,18 +147,10 @@ class TorchRuntime(Runtime):
         if device != "cpu" and back_end and getattr(back_end, "is_initialized", lambda: True)():
             back_end.synchronize(device)
 
-    def poisoned(self, device: str) -> bool:
-        try:
-            self.synchronize(device)
-        except RuntimeError:
-            return True
-        return False
+    precision = staticmethod(settings_in_force)
 
     def versions(self) -> dict[str, str]:
-        found = {"torch": torch.__version__, "cuda": torch.version.cuda, "hip": torch.version.hip}
-        if torch.cuda.is_initialized():
-            found["cudnn"] = str(torch.backends.cudnn.version() or "")
-        return {name: str(version) for name, version in found.items() if version}
+        return {"torch": str(torch.__version__), **device_versions()}
 
 
 ADAPTER = TorchRuntime()

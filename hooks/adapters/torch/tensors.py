@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import pkgutil
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from opscope.hooks.frameworks.tensors import Tensors
+from opscope.hooks.ops.arguments import Constant
+from opscope.hooks.ops.record import TensorEntry
 from opscope.hooks.tensors.arrays import is_dense
 from opscope.hooks.tensors.dtypes import name_of, numpy_dtype
 
@@ -20,14 +24,29 @@ _SHARED_NAMES = frozenset(
 )
 _SHARED = frozenset(getattr(torch, name) for name in _SHARED_NAMES)
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-_STOCK_TYPES = (torch.Tensor, torch.nn.Parameter)
+_CONSTANTS = {
+    torch.dtype: "dtype",
+    torch.device: "device",
+    torch.layout: "layout",
+    torch.memory_format: "memory_format",
+}
+STOCK_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class TorchTensors(Tensors):
     framework = "torch"
+    types = (torch.Tensor,)
 
-    def is_tensor(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor)
+    def describe(self, tensor: Any) -> TensorEntry:
+        shape: tuple[int, ...] = ()
+        strides: tuple[int, ...] = ()
+        with suppress(RuntimeError):  # A nested or lazy tensor has no shape, and a compressed one no strides.
+            shape = tuple(tensor.shape)
+            strides = tensor.stride()
+        if type(tensor) not in STOCK_TYPES and not all(type(length) is int for length in shape + strides):
+            shape, strides = tuple(length if type(length) is int else -1 for length in shape), ()
+        device = "cpu" if tensor.is_cpu else str(tensor.device)
+        return TensorEntry(shape, strides, name_of_constant(tensor.dtype), device, tensor.requires_grad)
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         # A capture must not record the conversion as the user's ops.
@@ -36,7 +55,7 @@ class TorchTensors(Tensors):
                 if tensor.dtype in _SHARED:
                     array: NDArray[Any] = tensor.numpy(force=True)
                 else:
-                    dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
+                    dtype = numpy_dtype(name_of_constant(tensor.dtype))
                     host = tensor.detach().cpu().resolve_conj().resolve_neg()
                     array = host.view(_BITS[dtype.itemsize]).numpy().view(dtype)
             except (RuntimeError, TypeError, ValueError) as error:
@@ -57,7 +76,7 @@ class TorchTensors(Tensors):
             return tensor if dtype is None else tensor.view(dtype)
 
     def dtype_name(self, dtype: object) -> str | None:
-        return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else None
+        return name_of_constant(dtype) if isinstance(dtype, torch.dtype) else None
 
     def dtype_of(self, name: str) -> Any:
         dtype = vars(torch).get(name)
@@ -75,9 +94,6 @@ class TorchTensors(Tensors):
         moved = value.detach().to(device).requires_grad_()  # Still a leaf, so that `.grad` gets filled.
         return torch.nn.Parameter(moved) if type(value) is torch.nn.Parameter else moved
 
-    def requires_grad(self, tensor: Any) -> bool:
-        return bool(tensor.requires_grad)
-
     def is_plain(self, tensor: Any) -> bool:
         return (
             type(tensor) is torch.Tensor
@@ -91,14 +107,20 @@ class TorchTensors(Tensors):
             return pkgutil.resolve_name, (f"torch:ops.{tensor}",)
         if isinstance(tensor, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(tensor):
             return object.__new__, (type(tensor),), vars(tensor)  # It refuses because its class is unnamed.
-        if type(tensor) not in _STOCK_TYPES or not _has_values(tensor):
+        if type(tensor) not in STOCK_TYPES or not _has_values(tensor):
             return None
         gradient = tensor.grad if tensor.is_leaf else None
         is_parameter = type(tensor) is torch.nn.Parameter
         return _revive, (tensor.detach(), is_parameter, tensor.requires_grad, gradient, vars(tensor))
 
-    def device_name(self, value: object) -> str | None:
-        return str(value) if isinstance(value, torch.device) else None
+    def constant(self, value: object) -> Constant | None:
+        kind = _CONSTANTS.get(type(value))
+        return None if kind is None else Constant(kind, name_of_constant(value))
+
+
+@functools.cache
+def name_of_constant(constant: Any) -> str:
+    return str(constant).removeprefix("torch.")
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

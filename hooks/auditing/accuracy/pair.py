@@ -13,9 +13,9 @@ import numpy as np
 from opscope.hooks.auditing.accuracy.precision import wide_dtype
 from opscope.hooks.auditing.results import Role, Worst
 from opscope.hooks.ops.call import Array, OpCall, Results
-from opscope.hooks.ops.record import memory_order
 from opscope.hooks.tensors.dtypes import numpy_dtype
 from opscope.hooks.tensors.formats import limits_of
+from opscope.hooks.tensors.layout import memory_order
 
 _SAMPLE = 4096
 _SHORTEST_ROW = 32

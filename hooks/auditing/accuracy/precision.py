@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from opscope.hooks.ops.call import Array, OpCall, Results
-from opscope.hooks.ops.record import memory_order
 from opscope.hooks.ops.traits import Traits
 from opscope.hooks.tensors.arrays import aligned_bytes
 from opscope.hooks.tensors.dtypes import numpy_dtype
 from opscope.hooks.tensors.formats import FLOAT32_EPS, eps_of, limits_of, lowered_eps
+from opscope.hooks.tensors.layout import memory_order
 
 _LARGE = 1 << 16
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from opscope.client import compare
 from opscope.hooks import capture, wrap_primitive
-from opscope.hooks.ops.record import Summary
+from opscope.hooks.tensors.summary import Summary
 
 both_ways = pytest.mark.parametrize("tensors", [True, False], ids=["values", "summaries"])
 
@@ -339,7 +339,7 @@ def test_summaries_show_a_wrong_scale_in_a_sensitive_op_in_bfloat16(op, function
     assert not compare(a, b).findings
     (output,) = b[f"{op}.0.forward"].outputs
     *figures, nans, infs, sketch = output.summary
-    output._summary = Summary(
+    output.summary_source = Summary(
         *(1.05 * each for each in figures), nans, infs, [1.05 * each for each in sketch]
     )
     assert blamed(compare(a, b)) == [(f"{op}.0.forward", "")]

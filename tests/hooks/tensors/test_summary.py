@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from opscope.hooks import capture, wrap_primitive
-from opscope.hooks.tensors.summary import BLOCK, COLUMNS, ROWS, weights
+from opscope.hooks.tensors.summary import BLOCK, COLUMNS, ROWS, compiled, weights
 
 pytestmark = pytest.mark.numpy1
 
@@ -20,9 +20,7 @@ def passes(request, monkeypatch):
     if request.param == "numpy":
         monkeypatch.setattr("opscope.hooks.tensors.summary.compiled", lambda: None)
     else:
-        pytest.importorskip(
-            "opscope.hooks.tensors.one_pass", reason="opscope was installed without a C compiler"
-        )
+        assert compiled(), "hooks/tensors/one_pass.c was not built: install a C compiler, then opscope"
 
 
 def summaries(*arrays):

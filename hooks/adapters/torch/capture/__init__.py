@@ -1,1 +1,1 @@
-"""Routes PyTorch's calls and gradients to the recorder."""
+"""Brings PyTorch's calls and gradients to the recorder."""

@@ -13,8 +13,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import _StopRecomputationError
 
 from opscope.hooks.recording import autograd_hooks
+from opscope.hooks.recording.autograd import Autograd
 from opscope.hooks.recording.autograd_hooks import Tap
 from opscope.hooks.recording.backward import BYPASSED, Backward
 
@@ -28,7 +30,7 @@ _next_sequence_number = torch._C._autograd._get_sequence_nr
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
-class Inputs:
+class InputEdges:
     """A call's inputs, as the graph knew them before it ran."""
 
     __slots__ = ("autocast", "edges", "first", "leaves", "tensors", "writable")
@@ -66,44 +68,49 @@ class Inputs:
         return tap
 
 
-Before = Inputs | tuple[list[Any], int]
+Before = InputEdges | tuple[list[Any], int]
 """Inputs that the call leaves alone can wait until it has run: only its first sequence number can't."""
 
 
-def before_call(tensors: list[Any], may_write: bool) -> Before | None:
-    if not torch.is_grad_enabled():
-        return None
-    if not may_write:
-        return tensors, _next_sequence_number()
-    try:
-        return Inputs(tensors, may_write)
-    except RuntimeError:  # A view that autograd can no longer follow. The op itself will say so.
-        return None
+class TorchAutograd(Autograd):
+    control_flow = (_StopRecomputationError,)
 
+    def before_call(self, inputs: list[Any], may_write: bool) -> Before | None:
+        if not torch.is_grad_enabled():
+            return None
+        if not may_write:
+            return inputs, _next_sequence_number()
+        try:
+            return InputEdges(inputs, may_write)
+        except RuntimeError:  # A view that autograd can no longer follow. The op itself will say so.
+            return None
 
-def watch_backward(before: Before, outputs: list[Any], backward: Backward) -> bool:
-    if isinstance(before, Inputs):
-        return _watch_any(before, outputs, backward)
-    tensors, first = before
-    made = _next_sequence_number() - first
-    if not made:
-        return False
-    if (
-        made == 1 == len(outputs)
-        and len(tensors) <= _MOST_SEARCHED
-        and not (backward.reads_early or backward.repeats)
-    ):
-        node = outputs[0].grad_fn
-        if node is not None and not outputs[0].output_nr and node._sequence_nr() == first:
-            positions = _positions(tensors, node)
-            if positions is not None:
-                node.register_hook(
-                    partial(autograd_hooks.report_lone, _ANY_GRAPH, first + 1, positions, backward)
-                )
-                return True
-    inputs = Inputs(tensors, may_write=False)
-    inputs.first = first
-    return _watch_any(inputs, outputs, backward)
+    def watch_backward(self, before: Before, outputs: list[Any], backward: Backward) -> bool:
+        if isinstance(before, InputEdges):
+            return _watch_any(before, outputs, backward)
+        tensors, first = before
+        made = _next_sequence_number() - first
+        if not made:
+            return False
+        if (
+            made == 1 == len(outputs)
+            and len(tensors) <= _MOST_SEARCHED
+            and not (backward.reads_early or backward.repeats)
+        ):
+            node = outputs[0].grad_fn
+            if node is not None and not outputs[0].output_nr and node._sequence_nr() == first:
+                positions = _positions(tensors, node)
+                if positions is not None:
+                    node.register_hook(
+                        partial(autograd_hooks.report_lone, _ANY_GRAPH, first + 1, positions, backward)
+                    )
+                    return True
+        inputs = InputEdges(tensors, may_write=False)
+        inputs.first = first
+        return _watch_any(inputs, outputs, backward)
+
+    def in_backward(self) -> bool:
+        return torch._C._current_graph_task_id() >= 0
 
 
 def _positions(tensors: list[Any], node: Any) -> list[int | None] | None:
@@ -125,7 +132,7 @@ def _positions(tensors: list[Any], node: Any) -> list[int | None] | None:
     return positions
 
 
-def _watch_any(inputs: Inputs, outputs: list[Any], backward: Backward) -> bool:
+def _watch_any(inputs: InputEdges, outputs: list[Any], backward: Backward) -> bool:
     tensors = [
         (position, tensor)
         for position, tensor in enumerate(outputs)
@@ -133,7 +140,7 @@ def _watch_any(inputs: Inputs, outputs: list[Any], backward: Backward) -> bool:
     ]
     if not tensors:
         return False
-    graph = _Graph(inputs.first, hides_inside=backward.hides_inside)
+    graph = _TorchGraph(inputs.first, hides_inside=backward.hides_inside)
     rewritten = _follow_writes(inputs, outputs, graph) if inputs.writable else ()
     ends = []
     for position, tensor in tensors:
@@ -163,7 +170,7 @@ def is_inside_an_op() -> bool:
     )
 
 
-class _Graph(autograd_hooks.Graph):
+class _TorchGraph(autograd_hooks.Graph):
     doubt: str | None = None
     probes: tuple[tuple[torch.Tensor, int], ...] = ()
     """Tensors that count the writes to the outputs' memory, with their counts as the call returned."""
@@ -194,10 +201,10 @@ class _Graph(autograd_hooks.Graph):
             node.metadata[_HIDDEN] = True
 
 
-_ANY_GRAPH = _Graph(0, hides_inside=False)
+_ANY_GRAPH = _TorchGraph(0, hides_inside=False)
 
 
-def _follow_writes(inputs: Inputs, outputs: list[Any], graph: _Graph) -> set[int]:
+def _follow_writes(inputs: InputEdges, outputs: list[Any], graph: _TorchGraph) -> set[int]:
     """Moves each view that was written to onto its base's edge. Gives their ids."""
     views = set()
     for position, version, base_edge in inputs.writable:
@@ -218,7 +225,7 @@ def _follow_writes(inputs: Inputs, outputs: list[Any], graph: _Graph) -> set[int
     return views
 
 
-def _hides_base(view: Any, base: Any, inputs: Inputs, outputs: list[Any], graph: _Graph) -> bool:
+def _hides_base(view: Any, base: Any, inputs: InputEdges, outputs: list[Any], graph: _TorchGraph) -> bool:
     """Whether `view` is all that can be seen of a tensor that the call made, as `linear` on 3-D input gives.
 
     The view's own node would be bypassed if someone wrote to it later. The base's never is.

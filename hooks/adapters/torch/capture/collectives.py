@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from opscope.hooks.frameworks.interceptor import Op
+from opscope.hooks.ops.op import Op
 from opscope.hooks.recording.patch import Patch
 from opscope.hooks.recording.recorder import Recorder, own_recorder, running_recorder
 
@@ -59,6 +59,8 @@ def watch(recorder: Recorder) -> Iterator[None]:
     _watchers.add(recorder)
     try:
         _register()
+        if torch.distributed.is_initialized():
+            recorder.rank = torch.distributed.get_rank()
         with _joining():
             yield
     finally:

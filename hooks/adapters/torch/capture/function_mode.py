@@ -1,4 +1,4 @@
-"""Routes PyTorch's functions to the recorder.
+"""Brings PyTorch's functions to the recorder.
 
 A function mode sees every public function under the name that the user called it by, on any device. It is
 on the stack only while records are wanted.
@@ -20,8 +20,7 @@ from torch.utils._device import DeviceContext
 from opscope.hooks.adapters.torch.capture.autograd import is_inside_an_op
 from opscope.hooks.adapters.torch.capture.op_catalog import Ops, Role, classify
 from opscope.hooks.adapters.torch.device import async_read
-from opscope.hooks.frameworks.interceptor import Op
-from opscope.hooks.recording.forward import describe_error, record_call
+from opscope.hooks.ops.op import Op
 from opscope.hooks.recording.recorder import Recorder
 
 _SECOND_ORDER = (
@@ -60,32 +59,30 @@ class Mode(TorchFunctionMode):
             if known.transfers:
                 function = functools.partial(async_read.transfer, function)
             in_place = kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)
-            return record_call(
-                self.recorder, known.in_place if in_place else known.plain, function, args, kwargs
-            )
+            return self.recorder.record(known.in_place if in_place else known.plain, function, args, kwargs)
         if known is Role.GRADIENT:
             return self._gradient(function, *args)
         if not _STOCK_TYPES.issuperset(kinds):  # A subclass must get its own turn at the function.
             if known is Role.BACKWARD:
                 return function(*args, **kwargs)
             op = Op(function.__name__, f"{function.__module__}.{function.__name__}", "torch")
-            return record_call(self.recorder, op, function, args, kwargs)
+            return self.recorder.record(op, function, args, kwargs)
         if known is Role.BACKWARD and kwargs.get("create_graph"):
             self.recorder.unseen(*_SECOND_ORDER)
-        if known is Role.BACKWARD and not (self.recorder.step_number or self.recorder.counts):
+        if known is Role.BACKWARD and not self.recorder.has_seen_calls:
             self.recorder.unseen(*_NO_FORWARD)
         try:
             with _stack([Mode(self.recorder, _current_graph_task_id()) if known is Role.BACKWARD else self]):
                 return _undispatched(function)(*args, **kwargs)
         except Exception as error:
             if known is Role.BACKWARD:
-                self.recorder.end_backward(describe_error(error))
+                self.recorder.backward_failed(error)
             raise
 
     def _gradient(self, read: Callable[[Any], Any], tensor: torch.Tensor) -> Any:
         gradient = read(tensor)
         if gradient is not None:
-            self.recorder.origins.hand_over_gradient(tensor, gradient)
+            self.recorder.provenance.hand_over_gradient(tensor, gradient)
         return gradient
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opscope.hooks.frameworks.interceptor import Op
+from opscope.hooks.ops.op import Op
 
 Arguments = tuple[tuple[int, str], ...]
 """Some of a function's parameters, each by position and by name."""

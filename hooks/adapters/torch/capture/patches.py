@@ -1,4 +1,4 @@
-"""Routes what no function mode sees to the recorder: modules, autograd functions, scripts and graphs."""
+"""Brings what no function mode sees to the recorder: modules, autograd functions, scripts and graphs."""
 
 from __future__ import annotations
 
@@ -15,12 +15,11 @@ from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFun
 from torch.utils.checkpoint import CheckpointFunction
 
 from opscope.hooks.adapters.torch.capture.function_mode import sees
-from opscope.hooks.frameworks.interceptor import Interceptor, Op
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.libraries import OWN_FOLDERS
-from opscope.hooks.recording.forward import record_call
+from opscope.hooks.ops.op import Op
 from opscope.hooks.recording.patch import Patch
-from opscope.hooks.recording.recorder import running_recorder
+from opscope.hooks.recording.recorder import Interceptor, running_recorder
 
 _FAST_PATH = (
     "capture turns off the fused inference path of nn.MultiheadAttention and nn.TransformerEncoder, "
@@ -79,7 +78,7 @@ def _watching_functions(apply: Any) -> Any:
         if recorder is None or path.startswith(_PLUMBING) or not sees(recorder):
             return function(*args, **kwargs)
         op = Op(cls.__name__, f"{path}.apply", "torch", "custom", shows_inside=True)
-        return record_call(recorder, op, function, args, kwargs)
+        return recorder.record(op, function, args, kwargs)
 
     return classmethod(call_function)
 

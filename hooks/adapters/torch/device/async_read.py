@@ -12,7 +12,6 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,11 +22,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opscope.hooks.adapters.torch.device import cuda_summary
 from opscope.hooks.ops.arguments import leaves
-from opscope.hooks.ops.record import Summary, memory_order
 from opscope.hooks.tensors import summary
 from opscope.hooks.tensors.dtypes import numpy_dtype
-from opscope.hooks.tensors.layout import Layout
-from opscope.hooks.tensors.summary import BLOCK, BLOCK_WEIGHTS, COLUMNS, ROWS
+from opscope.hooks.tensors.layout import Layout, memory_order
+from opscope.hooks.tensors.summary import BLOCK, BLOCK_WEIGHTS, COLUMNS, ROWS, Summary
 
 _CHUNK = 256 * BLOCK  # Bounds the scratch memory that a summary takes on the device.
 
@@ -63,7 +61,7 @@ def transfer(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
                 for source in tensors:
                     has_events = hasattr(getattr(torch, source.device.type, None), "Event")
                     if has_events and not is_fake(source) and not is_in_a_graph(source):
-                        _arrival(source)()
+                        _stream_waiter(source)()
     return result
 
 
@@ -82,13 +80,13 @@ def _send(tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
     elements: NDArray[Any] = buffer.numpy().view(dtype)
     if card := _card_of(tensor):
         # Not `copy_`, after which PyTorch aborts the process if the buffer is freed on a failed card.
-        arrival: Callable[[], object] = card.copy(tensor.data_ptr(), elements).wait
+        wait_for_copy: Callable[[], object] = card.copy(tensor.data_ptr(), elements).wait
     else:
         buffer.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
-        arrival = _arrival(tensor)
+        wait_for_copy = _stream_waiter(tensor)
 
     def wait() -> NDArray[Any]:
-        arrival()
+        wait_for_copy()
         return elements
 
     return wait
@@ -98,7 +96,7 @@ def _card_of(tensor: torch.Tensor) -> cuda_summary.Card | None:
     return cuda_summary.card(tensor.get_device()) if tensor.is_cuda else None
 
 
-def _arrival(tensor: torch.Tensor) -> Callable[[], object]:
+def _stream_waiter(tensor: torch.Tensor) -> Callable[[], object]:
     """A function that waits for all that is queued now on the tensor's stream."""
     if tensor.is_cpu:
         return lambda: None
@@ -168,25 +166,3 @@ def _weights(device: torch.device) -> tuple[torch.Tensor, ...]:
         return tuple(
             torch.tensor(each, dtype=torch.float32, device=device) for each in (wrapped, row, column)
         )
-
-
-def versions() -> dict[str, str]:
-    """Of the toolkit and the driver. Never starts a device that the user's code has not."""
-    toolkits = {"cuda": torch.version.cuda, "hip": torch.version.hip}
-    found = {name: str(version) for name, version in toolkits.items() if version}
-    if torch.cuda.is_initialized():
-        found |= _card(torch.cuda.current_device())
-    return found | _driver()
-
-
-@functools.cache
-def _card(index: int) -> dict[str, str]:
-    return {"card": torch.cuda.get_device_name(index), "cudnn": str(torch.backends.cudnn.version())}
-
-
-@functools.cache
-def _driver() -> dict[str, str]:
-    for vendor in ("amdgpu", "nvidia"):
-        with contextlib.suppress(OSError):
-            return {"driver": Path("/sys/module", vendor, "version").read_text().strip()}
-    return {}

@@ -22,7 +22,7 @@ class CudaError(RuntimeError):
     pass
 
 
-class Kernel:
+class CudaKernel:
     """A kernel on one card, whose only parameter is a structure. Raises OSError where there is no NVRTC."""
 
     def __init__(self, card: int, source: str, name: str, parameter_bytes: int) -> None:

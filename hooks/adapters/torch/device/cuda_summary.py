@@ -21,10 +21,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from opscope.hooks.adapters.torch.device.cuda_driver import CudaError, Kernel
-from opscope.hooks.ops.record import PACKED_SUMMARY, Summary
+from opscope.hooks.adapters.torch.device.cuda_driver import CudaError, CudaKernel
 from opscope.hooks.tensors import summary
 from opscope.hooks.tensors.layout import WALK, Layout, layout_of, memory_at
+from opscope.hooks.tensors.summary import PACKED_SUMMARY, Summary
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Card:
     def __init__(self, index: int) -> None:
         self._index = index
         source = Path(__file__).with_suffix(".cu").read_text()
-        self._kernel = kernel = Kernel(index, source, "summarize", _REQUEST.size)
+        self._kernel = kernel = CudaKernel(index, source, "summarize", _REQUEST.size)
         weights = summary.packed_weights()
         self._weights = kernel.uploaded(weights, c_void_p(_current_stream(index)))
         self._ring_address = kernel.host_memory(_SLOTS * _SLOT.size)
@@ -141,7 +141,7 @@ class Card:
         return self.has_stopped(stream) and bool(self.failure)
 
     def _try_out(self, weights: bytes) -> None:
-        """Summaries are there to find faults in a device's software, so theirs is not taken on trust."""
+        """Summaries are there to find faults in a device's software, so the host checks theirs."""
         numbers = np.frombuffer(weights, np.int16)[: 300 * 301].reshape(300, 301).T
         layout = layout_of(numbers.shape, (1, 301), "int16")
         assert layout

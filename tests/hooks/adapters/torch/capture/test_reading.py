@@ -9,7 +9,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from opscope.hooks import capture, wrap_primitive
-from opscope.hooks.adapters.torch.interceptor import TorchInterceptor
 from opscope.hooks.tensors.summary import summarize
 
 
@@ -34,29 +33,6 @@ def test_each_summary_is_that_of_its_own_value():
     assert len(entries(trace)) > 100
     for entry in entries(trace):
         assert repr(entry.summary) == repr(summarize(entry.value))
-
-
-def test_compiled_reading_gives_the_entries_that_python_does(monkeypatch):
-    pytest.importorskip("opscope.hooks.adapters.torch.capture.quick_read", reason="there was no C compiler")
-
-    def fields():
-        with capture() as trace:
-            step()
-        names = (
-            "shape",
-            "strides",
-            "dtype",
-            "device",
-            "requires_grad",
-            "producer",
-            "producer_ids",
-            "summary",
-        )
-        return [repr([getattr(entry, name) for name in names]) for entry in entries(trace)]
-
-    compiled = fields()
-    monkeypatch.setattr(TorchInterceptor, "speed_up", lambda self, read, _: read)
-    assert compiled == fields()
 
 
 def test_a_fake_tensor_on_a_card_is_described_without_asking_the_card():

@@ -9,10 +9,9 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from opscope.hooks import Trace, capture, wrap_primitive
+from opscope.hooks.adapters.torch.capture.reader import TorchReader
 from opscope.hooks.adapters.torch.device import async_read, cuda_summary
-from opscope.hooks.adapters.torch.interceptor import TorchInterceptor
-from opscope.hooks.ops.record import Summary
-from opscope.hooks.tensors.summary import summarize
+from opscope.hooks.tensors.summary import Summary, summarize
 
 TENSORS = {
     "plain": lambda x: x,
@@ -43,15 +42,14 @@ TENSORS = {
 @pytest.fixture
 def disguised(monkeypatch):
     """Tensors on the host are taken for an accelerator's."""
-    describe_fast = TorchInterceptor.describe_fast
+    locate = TorchReader.locate
 
     def elsewhere(self, tensor):
-        entry, *place = describe_fast(self, tensor)
+        entry, *place = locate(self, tensor)
         entry.device = "elsewhere:0"
         return entry, *place
 
-    monkeypatch.setattr(TorchInterceptor, "describe_fast", elsewhere)
-    monkeypatch.setattr(TorchInterceptor, "speed_up", lambda self, read, _: read)
+    monkeypatch.setattr(TorchReader, "locate", elsewhere)
 
 
 @pytest.fixture
@@ -96,7 +94,7 @@ def test_pytorchs_own_ops_give_the_summary_that_the_host_does(each_device, make,
     summary, copy = async_read.summarize(there, None), async_read.copy_to_host(there)
     there.untyped_storage().fill_(0)
     assert_alike(Summary.unpacked(summary()), expected.summary)
-    assert copy().tobytes() == expected._stored.read().tobytes()
+    assert copy().tobytes() == expected.stored_value().read().tobytes()
 
 
 def test_values_on_their_way_take_bounded_memory_and_are_stored_once(device, monkeypatch, tmp_path):
@@ -107,8 +105,8 @@ def test_values_on_their_way_take_bounded_memory_and_are_stored_once(device, mon
         for _ in range(20):
             x.clone()
         entries = [entry for record in trace for entry in (*record.inputs, *record.outputs)]
-        assert sum(callable(entry._stored) for entry in entries) <= 2
-    assert len({id(entry._stored) for entry in entries}) == 1
+        assert sum(entry.value_is_pending for entry in entries) <= 2
+    assert len({id(entry.stored_value()) for entry in entries}) == 1
     with capture(tensors=True, path=tmp_path / "trace"):
         for _ in range(20):
             x.clone()
@@ -148,7 +146,7 @@ def test_what_a_failed_device_never_sent_is_not_read_and_the_rest_is_kept(disgui
 
     with capture(tensors=True, path=tmp_path / "trace") as trace:
         x = torch.ones(3)
-        monkeypatch.setattr(async_read, "_arrival", lambda _: fail)
+        monkeypatch.setattr(async_read, "_stream_waiter", lambda _: fail)
         x + 1
     before, after = (record.outputs[0] for record in trace)
     assert (before.max, before.value.tolist(), after.summary, after.value) == (1, [1, 1, 1], None, None)

@@ -15,9 +15,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from opscope.hooks.adapters.torch.device import cuda_driver, cuda_summary
-from opscope.hooks.ops.record import Summary
 from opscope.hooks.tensors.layout import layout_of
-from opscope.hooks.tensors.summary import BLOCK, summarize
+from opscope.hooks.tensors.summary import BLOCK, Summary, summarize
 
 X = np.random.default_rng(0).standard_normal((200, 301)).astype(np.float32)
 ARRAYS = {
