@@ -16,11 +16,13 @@ from typing import Any, Protocol
 
 from opscope.broker import protocol
 from opscope.broker.limits import Limits
-from opscope.broker.peers import Device, Peer, Request
+from opscope.broker.peers import DeviceEntry, Peer, RequestEntry
 from opscope.broker.protocol import ProtocolError
 from opscope.broker.rotation import Rotation
 
 _CANCEL_GRACE = 0.25  # A cancelled request that ends within this spares a warm worker.
+_KILL_SECONDS = 5.0  # A process that has not died by then is stuck in its driver, and starts nothing.
+_CANCEL_PAUSE = 0.05
 _LONGEST_NAME = 256
 
 log = logging.getLogger("opscope.broker")
@@ -35,8 +37,8 @@ class Dispatch:
     def __init__(self, send: Send, limits: Limits, expecting: Callable[[], bool], first_ticket: int) -> None:
         """While `expecting()`, a request waits even if no registered device matches it."""
         self.now = 0.0
-        self.rotation: Rotation[Device, Request] = Rotation()
-        self.devices: dict[Device, None] = {}
+        self.rotation: Rotation[DeviceEntry, RequestEntry] = Rotation()
+        self.devices: dict[DeviceEntry, None] = {}
         self.counters: Counter[str] = Counter()
         self.queued_bytes = 0
         self.tickets = itertools.count(first_ticket)
@@ -44,7 +46,8 @@ class Dispatch:
         self._send = send
         self._limits = limits
         self._expecting = expecting
-        self._busy: set[Device] = set()
+        self._busy: set[DeviceEntry] = set()
+        self._cancelling: dict[Peer, float] = {}  # Clients that are paused, and until when.
 
     # What clients say.
 
@@ -55,7 +58,7 @@ class Dispatch:
         if id in client.requests or size < 0 or not timeout > 0 or len(label + selector) > 2 * _LONGEST_NAME:
             raise ProtocolError("it sent a request with an id that is in use, or with a field out of range")
         size = max(size, len(payload))
-        request = Request(
+        request = RequestEntry(
             client, id, label, selector, timeout, fresh, size, payload, next(self.tickets), self.now
         )
         client.requests[id] = request
@@ -74,15 +77,24 @@ class Dispatch:
                 self._fail(request, "overloaded", f"the queue is at {passed}; send the request again later")
 
     def cancel(self, client: Peer, id: int) -> None:
+        """Answers once the request cannot start: at once, unless a worker has it."""
         if request := client.requests.pop(id, None):
             request.answered = True
             self.counters["cancelled"] += 1
             log.info("request %s is cancelled", request)
             self._abandon(request)
+        if not request or request.state != "sent":
+            self._send(client, (protocol.CANCEL, id))
+            return
+        request.cancelling = True
+        # A client that cancels its requests one by one would otherwise find each next one already started.
+        if client.requests:
+            self.rotation.pause(client)
+            self._cancelling[client] = math.inf
 
     def pass_to_worker(self, client: Peer, id: int, note: bytes, data: Any = None) -> None:
         request = client.requests.get(id)
-        if request and request.stage == "sent" and request.device and (worker := request.device.worker):
+        if request and request.state == "sent" and request.device and (worker := request.device.worker):
             if worker.sent - worker.read > 4 * protocol.WINDOW_BYTES:
                 raise ProtocolError("it sent more than it had credit for")
             self._send(worker, (protocol.PASS, request.ticket, note), data)
@@ -103,7 +115,7 @@ class Dispatch:
     # What workers say.
 
     def accept(self, worker: Peer, ticket: int) -> None:
-        if (request := _request_of(worker, ticket)) and request.stage == "offered":
+        if (request := _request_of(worker, ticket)) and request.state == "offered":
             self._run(request, worker)
 
     def clock(self, worker: Peer, ticket: int, running: bool) -> None:
@@ -129,7 +141,7 @@ class Dispatch:
 
     def result(self, worker: Peer, ticket: int, retire: bool, payload: bytes) -> None:
         request = _request_of(worker, ticket)
-        if request is None or request.stage != "sent" or (device := request.device) is None:
+        if request is None or request.state != "sent" or (device := request.device) is None:
             return
         if not request.answered:
             self._answer(request, "done", (protocol.DONE, request.id, self._info(request), payload))
@@ -141,7 +153,7 @@ class Dispatch:
 
     # What happens to devices.
 
-    def ready(self, device: Device) -> None:
+    def ready(self, device: DeviceEntry) -> None:
         """The device's worker has nothing to do."""
         if device.request:
             self._deliver(device.request, device)
@@ -151,7 +163,7 @@ class Dispatch:
             self._count_queued(request, -1)
             self._place(request, device)
 
-    def stop_worker(self, device: Device) -> None:
+    def stop_worker(self, device: DeviceEntry) -> None:
         """Has the worker replaced. Its request, if any, waits for the supervisor to say how far it got."""
         self.rotation.withdraw(device)
         if device.worker:
@@ -161,13 +173,13 @@ class Dispatch:
             device.ended_spawn = device.spawn
             self._send(device.supervisor, (protocol.STOP, device.name, device.spawn))
 
-    def close(self, device: Device) -> None:
+    def close(self, device: DeviceEntry) -> None:
         """Stops the worker of a device that is leaving and runs nothing, even one that is still starting."""
         self.stop_worker(device)
         self._send(device.supervisor, (protocol.STOP, device.name, protocol.ANY_SPAWN))
         self.interrupted(device, False, "", {})
 
-    def interrupted(self, device: Device, started: bool, message: str, details: dict[str, Any]) -> None:
+    def interrupted(self, device: DeviceEntry, started: bool, message: str, details: dict[str, Any]) -> None:
         """The device's worker has gone. Its request fails if it may have started, or is placed again."""
         if (request := device.request) is None:
             return
@@ -177,7 +189,7 @@ class Dispatch:
         if not request.answered:
             log.info("request %s never started on %s, and is placed again", request, device)
             self.counters["placed_again"] += 1
-            request.stage, request.device, request.deadline = "waiting", None, math.inf
+            request.state, request.device, request.deadline = "waiting", None, math.inf
             if other := self.rotation.put_back(request):
                 self._place(request, other)
             else:
@@ -185,25 +197,30 @@ class Dispatch:
 
     @property
     def idle(self) -> bool:
-        return not self._busy
+        return not self._busy and not self._cancelling
 
     def tick(self) -> None:
         for device in list(self._busy):
-            if (request := device.request) is None or request.stage != "sent":
+            if (request := device.request) is None or request.state != "sent":
                 continue
             if self.now >= request.deadline:
                 if not request.answered:
                     message = f"{request.label} ran past its timeout on {device}, and was stopped"
                     self._fail(request, "deadline", message)
                 self.stop_worker(device)
+                if not device.killable or self.now >= request.deadline + _KILL_SECONDS:
+                    self._confirm_cancel(request)
             elif not request.announced and not request.answered:
                 self._announce(request)
+        for client in [client for client, until in self._cancelling.items() if until <= self.now]:
+            del self._cancelling[client]
+            self.resume(client)
         if not self._expecting():
             for request in self.rotation.stranded(self.now):
                 self._unqueue(request)
                 self._fail_unmatched(request)
 
-    def fail_stalled(self, request: Request) -> None:
+    def fail_stalled(self, request: RequestEntry) -> None:
         limit = self._limits.describe("stall_seconds")
         self._fail(
             request,
@@ -214,8 +231,8 @@ class Dispatch:
 
     # The steps.
 
-    def _place(self, request: Request, device: Device) -> None:
-        request.stage, request.device, request.ticket = "placed", device, next(self.tickets)
+    def _place(self, request: RequestEntry, device: DeviceEntry) -> None:
+        request.state, request.device, request.ticket = "placed", device, next(self.tickets)
         device.request = request
         self._busy.add(device)
         if not device.killable and (request.fresh or request.timeout < math.inf):
@@ -225,53 +242,62 @@ class Dispatch:
         else:
             self._deliver(request, device)
 
-    def _deliver(self, request: Request, device: Device) -> None:
+    def _deliver(self, request: RequestEntry, device: DeviceEntry) -> None:
         if (worker := device.worker) is None:
             return
         if request.fresh and device.used:
             self.stop_worker(device)
         elif worker.key:
             # Its host may be cut off. Until it has answered, the request is certain not to have started.
-            request.stage = "offered"
+            request.state = "offered"
             self._send(worker, (protocol.OFFER, request.ticket))
         else:
             self._run(request, worker)
 
-    def _run(self, request: Request, worker: Peer) -> None:
+    def _run(self, request: RequestEntry, worker: Peer) -> None:
         device, client = request.device, request.client.number
         assert device
         if self._send(worker, (protocol.RUN, request.ticket, client, request.id, request.payload)):
-            request.stage, request.sent_at, request.deadline = "sent", self.now, self.now + request.timeout
+            request.state, request.sent_at, request.deadline = "sent", self.now, self.now + request.timeout
             device.used = True
             device.clients.add(client)
         else:
             self.stop_worker(device)
             self.interrupted(device, False, "", {})
 
-    def _announce(self, request: Request) -> None:
+    def _announce(self, request: RequestEntry) -> None:
         """A quick request is never announced, which saves it a message."""
         request.announced = True
         self._send(request.client, (protocol.STARTED, request.id, self._info(request)))
 
-    def _abandon(self, request: Request) -> None:
+    def _abandon(self, request: RequestEntry) -> None:
         """Frees whatever an answered request still holds."""
         if (device := request.device) is None:
             self._unqueue(request)
-        elif request.stage == "sent":
+        elif request.state == "sent":
             request.deadline = min(request.deadline, self.now + _CANCEL_GRACE)
         else:
             self._vacate(device)
             self.ready(device)
 
-    def _vacate(self, device: Device) -> None:
+    def _confirm_cancel(self, request: RequestEntry) -> None:
+        if request.cancelling:
+            request.cancelling = False
+            self._send(request.client, (protocol.CANCEL, request.id))
+            if request.client in self._cancelling:
+                self._cancelling[request.client] = self.now + _CANCEL_PAUSE
+
+    def _vacate(self, device: DeviceEntry) -> None:
+        assert device.request
+        self._confirm_cancel(device.request)
         device.request = None
         self._busy.remove(device)
 
-    def _unqueue(self, request: Request) -> None:
+    def _unqueue(self, request: RequestEntry) -> None:
         self.rotation.remove(request)
         self._count_queued(request, -1)
 
-    def _count_queued(self, request: Request, sign: int) -> None:
+    def _count_queued(self, request: RequestEntry, sign: int) -> None:
         self.queued_bytes += sign * request.size
         self._held_bytes += sign * len(request.payload)
 
@@ -283,7 +309,7 @@ class Dispatch:
             return limits.describe("queued_bytes")
         return limits.describe("held_bytes") if self._held_bytes > limits.held_bytes else None
 
-    def _fail_unmatched(self, request: Request) -> None:
+    def _fail_unmatched(self, request: RequestEntry) -> None:
         for device in self.devices:
             if device.failing and request.selector in device.selectors:
                 self._fail(request, "crashed", f"the worker of {device} cannot start: {device.problem}")
@@ -294,25 +320,25 @@ class Dispatch:
         self._fail(request, "no_device", f"{wanted}: {advice}")
 
     def _fail(
-        self, request: Request, cause: str, message: str, details: dict[str, Any] | None = None
+        self, request: RequestEntry, cause: str, message: str, details: dict[str, Any] | None = None
     ) -> None:
         log.info("request %s failed: %s", request, message)
-        info = self._info(request) if request.stage == "sent" else None
+        info = self._info(request) if request.state == "sent" else None
         self._answer(request, cause, (protocol.FAILED, request.id, info, cause, message, details or {}))
 
-    def _answer(self, request: Request, outcome: str, message: tuple[Any, ...]) -> None:
+    def _answer(self, request: RequestEntry, outcome: str, message: tuple[Any, ...]) -> None:
         self._send(request.client, message)
         request.answered = True
         del request.client.requests[request.id]
         self.counters[outcome] += 1
         log.debug("request %s (%s) ended on %s: %s", request, request.label, request.device, outcome)
 
-    def _info(self, request: Request) -> tuple[str, str, int, float, float]:
+    def _info(self, request: RequestEntry) -> tuple[str, str, int, float, float]:
         device, sent_at = request.device, request.sent_at
         assert device
         return device.name, device.host, device.pid, sent_at - request.submitted_at, self.now - sent_at
 
 
-def _request_of(worker: Peer, ticket: int) -> Request | None:
+def _request_of(worker: Peer, ticket: int) -> RequestEntry | None:
     request = worker.device.request if worker.device else None
     return request if request and request.ticket == ticket else None

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opscope.broker.dispatch import Dispatch
-from opscope.broker.peers import START_ATTEMPTS, Device, Peer
+from opscope.broker.peers import START_ATTEMPTS, DeviceEntry, Peer
 from opscope.broker.protocol import ProtocolError, fields
 from opscope.broker.rotation import selectors_of
 
@@ -30,7 +30,7 @@ class Hosts:
         self._dispatch = dispatch
         self._dismiss = dismiss
         self._supervisors: dict[str, Peer] = {}
-        self._exits: deque[tuple[float, Device, int, int, dict[str, Any]]] = deque()
+        self._exits: deque[tuple[float, DeviceEntry, int, int, dict[str, Any]]] = deque()
 
     def add_supervisor(self, peer: Peer, details: dict[str, Any]) -> None:
         id, host, names, killable = fields(details, id=str, host=str, devices=list, killable=bool)
@@ -46,19 +46,19 @@ class Hosts:
         peer.name = id
         self._supervisors[id] = peer
         for name in dict.fromkeys(names):
-            device = peer.devices[name] = Device(name, host, selectors_of(host, name), peer, killable)
+            device = peer.devices[name] = DeviceEntry(name, host, selectors_of(host, name), peer, killable)
             self._dispatch.devices[device] = None
             self._dispatch.rotation.register(device)
             log.info("%s is registered", device)
 
-    def add_worker(self, peer: Peer, details: dict[str, Any]) -> Device:
+    def add_worker(self, peer: Peer, details: dict[str, Any]) -> DeviceEntry:
         id, name, spawn, pid = fields(details, supervisor=str, device=str, spawn=int, pid=int)
         supervisor = self._supervisors.get(id)
         if not supervisor or supervisor.key != peer.key or not (device := supervisor.devices.get(name)):
             raise NotYet("its supervisor has not joined")
         self._settle(device)
         self._dispatch.stop_worker(device)  # If it has one, that lost its connection unnoticed.
-        if spawn <= device.ended_spawn or (device.request and device.request.stage != "placed"):
+        if spawn <= device.ended_spawn or (device.request and device.request.state != "placed"):
             raise NotYet("it is being replaced")
         if device.failing and not device.leaving:
             self._dispatch.rotation.register(device)
@@ -68,7 +68,7 @@ class Hosts:
         log.info("%s is ready (pid %d)", device, pid)
         return device
 
-    def start(self, device: Device) -> None:
+    def start(self, device: DeviceEntry) -> None:
         """Puts a new worker to work. Those of a new host line up as listed, whichever came up first."""
         self._dispatch.ready(device)
         siblings = device.supervisor.devices.values()
@@ -90,7 +90,7 @@ class Hosts:
         for device in supervisor.devices.values():
             device.leaving = True
             self._dispatch.rotation.unregister(device, self._dispatch.now + _RETURN_SECONDS)
-            if device.request is None or device.request.stage != "sent":
+            if device.request is None or device.request.state != "sent":
                 self._dispatch.close(device)
 
     def lose_worker(self, worker: Peer) -> None:
@@ -112,19 +112,19 @@ class Hosts:
                 message = (
                     f"{device} was lost while it ran {request.label}: its host died, left or was cut off"
                 )
-                self._dispatch.interrupted(device, request.stage == "sent", message, {})
+                self._dispatch.interrupted(device, request.state == "sent", message, {})
             log.info("%s has gone", device)
 
     def tick(self) -> None:
         while self._exits and self._exits[0][0] <= self._dispatch.now:
-            self._bury(*self._exits.popleft()[1:])
+            self._reap(*self._exits.popleft()[1:])
 
-    def _settle(self, device: Device) -> None:
+    def _settle(self, device: DeviceEntry) -> None:
         for exit in [exit for exit in self._exits if exit[1] is device]:
             self._exits.remove(exit)
-            self._bury(*exit[1:])
+            self._reap(*exit[1:])
 
-    def _bury(self, device: Device, spawn: int, last_ticket: int, end: dict[str, Any]) -> None:
+    def _reap(self, device: DeviceEntry, spawn: int, last_ticket: int, end: dict[str, Any]) -> None:
         if spawn < device.spawn:
             return
         dispatch, request = self._dispatch, device.request
@@ -136,7 +136,7 @@ class Hosts:
             device.problem = f"{end['cause']}\n{end['traceback']}".strip()
             if device.failed_starts >= START_ATTEMPTS:
                 dispatch.rotation.unregister(device)
-        if request and (request.stage != "placed" or device.failed_starts or not expected):
+        if request and (request.state != "placed" or device.failed_starts or not expected):
             message = f"the worker of {device} (pid {device.pid}) {end['cause']} while it ran {request.label}"
             dispatch.interrupted(device, request.ticket == last_ticket, message, end)
         device.pid = 0

@@ -18,8 +18,6 @@ EVENT, PRINTED, ASK_ROOM, ROOM, FETCH, FOUND, PULL, CHUNK, CREDIT, ASK_RING, WRI
 RETURNED, RAISED = range(2)
 
 Parts = Sequence[Any]
-BARE = b"\xc1"
-"""Starts a request or a result that is a small header and nothing else. No msgpack starts with it."""
 ARGUMENTS = -1
 """In a FETCH or a PULL, stands for the request's own payload. Other keys are those of `put`."""
 NOTE_BYTES = 1024

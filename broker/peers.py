@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import psutil
+
 from opscope.broker.protocol import Signatures
 from opscope.broker.transport.auth import Key
 
@@ -23,22 +25,24 @@ class Peer:
     role: str
     signatures: Signatures
     name: str = ""
+    process: psutil.Process | None = None
+    """That of a client on this host."""
     gone: bool = False
     sent: int = 0
     pinged: int = 0
     read: int = 0
     """Of the bytes `sent`, how many there were at the last PING, and at the last one that was answered."""
     read_at: float = 0.0
-    requests: dict[int, Request] = field(default_factory=dict)
+    requests: dict[int, RequestEntry] = field(default_factory=dict)
     """A client's, by its own ids."""
-    devices: dict[str, Device] = field(default_factory=dict)
+    devices: dict[str, DeviceEntry] = field(default_factory=dict)
     """A supervisor's."""
-    device: Device | None = None
+    device: DeviceEntry | None = None
     """A worker's."""
 
 
 @dataclass(slots=True, eq=False)
-class Device:
+class DeviceEntry:
     name: str
     host: str
     selectors: tuple[str, ...]
@@ -54,7 +58,7 @@ class Device:
     clients: set[int] = field(default_factory=set)
     """The numbers of the clients that the worker has served."""
     used: bool = False
-    request: Request | None = None
+    request: RequestEntry | None = None
     failed_starts: int = 0
     problem: str = ""
     leaving: bool = False
@@ -80,7 +84,7 @@ class Device:
 
 
 @dataclass(slots=True, eq=False)
-class Request:
+class RequestEntry:
     client: Peer
     id: int
     label: str
@@ -92,9 +96,9 @@ class Request:
     payload: bytes
     arrival: int
     submitted_at: float
-    stage: Literal["waiting", "placed", "offered", "sent"] = "waiting"
+    state: Literal["waiting", "placed", "offered", "sent"] = "waiting"
     """A `placed` request has a device, and waits for a new worker on it."""
-    device: Device | None = None
+    device: DeviceEntry | None = None
     ticket: int = 0
     """Its name between the broker and the worker. Each placement has a new one."""
     sent_at: float = 0.0
@@ -102,6 +106,8 @@ class Request:
     announced: bool = False
     answered: bool = False
     """The client has its answer, or wants none. The worker may still be running the request."""
+    cancelling: bool = False
+    """The client waits to hear that the request is off its device."""
 
     def __str__(self) -> str:
         return f"{self.client.number}.{self.id}"
@@ -112,5 +118,5 @@ class Request:
             "client": self.client.name,
             "label": self.label,
             "selector": self.selector,
-            "seconds": now - (self.sent_at if self.stage == "sent" else self.submitted_at),
+            "seconds": now - (self.sent_at if self.state == "sent" else self.submitted_at),
         }

@@ -24,7 +24,7 @@ from opscope.broker.peers import Peer
 from opscope.broker.protocol import ProtocolError
 from opscope.broker.transport.auth import Key, Keyring
 from opscope.broker.transport.listener import Listener
-from opscope.broker.transport.zmq_link import DONTWAIT, MORE, send_frame
+from opscope.broker.transport.sender import has_died, process_of, public_key_of
 
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.2
 # A ROUTER learns that a peer has gone only by sending to it.
@@ -134,7 +134,7 @@ class Broker:
         if (peer := self._peers.get(route)) is None:
             if route in self._dismissed:  # Answers to it would pile up unread.
                 return True
-        elif self._keyring and _public_key(frame) != (peer.key.public_key if peer.key else ""):
+        elif self._keyring and public_key_of(frame) != (peer.key.public_key if peer.key else ""):
             self._drop(peer)  # Someone else has its routing id, so it has gone.
             return True
         try:
@@ -189,13 +189,14 @@ class Broker:
             self._hosts.add_supervisor(peer, details)
         elif role == "client":
             peer.name = peer.key.name if peer.key else protocol.fields(details, name=str)[0][:64]
+            peer.process = process_of(frame)
         self._peers[route] = peer
         self._send(peer, (protocol.WELCOME, self._limits._asdict(), next(self._dispatch.tickets)))
         if device:
             self._hosts.start(device)
 
     def _key(self, frame: zmq.Frame, role: str) -> Key | None:
-        if not self._keyring or not (public_key := _public_key(frame)):
+        if not self._keyring or not (public_key := public_key_of(frame)):
             return None
         if (key := self._keyring.find(public_key)) is None:
             raise ProtocolError("its key has been revoked")
@@ -212,18 +213,18 @@ class Broker:
             return False
         header, socket = self._pack(message), self._socket
         try:
-            send_frame(socket, peer.route, MORE)
+            socket.send(peer.route, zmq.SNDMORE)
         except zmq.ZMQError:
             # It is dropped at the next tick, so that no caller finds the state changed under it.
             peer.gone = True
             self._unreachable.append(peer)
             return False
         if data is None:
-            send_frame(socket, header, DONTWAIT)
+            socket.send(header)
             peer.sent += len(header)
         else:
-            send_frame(socket, header, MORE)
-            send_frame(socket, data, DONTWAIT, False)
+            socket.send(header, zmq.SNDMORE)
+            socket.send(data, copy=False)
             peer.sent += len(header) + len(data)
         if peer.sent - peer.pinged > _PING_BYTES:
             self._ping(peer)
@@ -258,6 +259,8 @@ class Broker:
         for peer in list(self._peers.values()):
             if peer.key and peer.key in revoked:
                 self._dismiss(peer, f"the key {peer.key.name!r} has been revoked")
+            elif peer.process and has_died(peer.process):  # Its forked children may keep its socket open.
+                self._dismiss(peer, "its process has ended", retry=True)
             elif peer.sent - peer.read <= _UNREAD_BYTES:
                 peer.read_at = self._dispatch.now
             elif self._dispatch.now - peer.read_at > self._limits.stall_seconds:
@@ -288,11 +291,3 @@ class Broker:
                 self._dispatch.cancel(peer, id)
             self._dispatch.resume(peer)
             self._dispatch.forget(peer)
-
-
-def _public_key(frame: zmq.Frame) -> str:
-    """The key that the sender proved in its handshake, if it came over TCP. A routing id proves nothing."""
-    try:
-        return str(frame.get("User-Id"))
-    except zmq.ZMQError:
-        return ""

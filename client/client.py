@@ -16,7 +16,7 @@ from opscope.client.cluster.local import LocalCluster
 from opscope.client.errors import BrokerLost
 from opscope.client.future import RequestFuture
 from opscope.client.jobs.methods import Jobs
-from opscope.client.request import Options, Request, Target
+from opscope.client.request import Request, RequestOptions, Target
 
 if TYPE_CHECKING:
     from opscope.client.connection.session import Session
@@ -46,7 +46,7 @@ class Client(Jobs, Executor):
 
     def __init__(self, address: str | os.PathLike[str] | None = None) -> None:
         self._session = _open(address)
-        self._options = Options()
+        self._options = RequestOptions()
         self._origin: Client | None = None  # The client that this one was made from, by `options`.
         weakref.finalize(self, self._session.close, False)
 
@@ -90,13 +90,15 @@ class Client(Jobs, Executor):
         """As for any executor: `cancel_futures` cancels the requests that have not started."""
         if self._origin:
             return
-        if cancel_futures:
-            for future in self._session.futures():
-                if not future.running():
-                    future.cancel()
         try:
+            if cancel_futures:
+                waiting = [future for future in reversed(self._session.futures()) if not future.running()]
+                for future in waiting:
+                    future.withdraw()
+                for future in waiting:
+                    future.cancel()
             self._session.close(wait)
-        except KeyboardInterrupt:
+        except BaseException:
             self._abort()
             raise
 
@@ -127,7 +129,7 @@ class Client(Jobs, Executor):
     def _abort(self) -> None:
         # The last first, so that a device that is freed finds nothing of this client's to start.
         for future in reversed(self._session.futures()):
-            future.cancel()
+            future.withdraw()
 
 
 def _open(address: str | os.PathLike[str] | None) -> Session:
@@ -156,7 +158,7 @@ def _session(address: str, on_close: Callable[[], None] = lambda: None) -> Sessi
     return Session(address, on_close)
 
 
-def _changed(options: Options, given: dict[str, Any]) -> Options:
+def _changed(options: RequestOptions, given: dict[str, Any]) -> RequestOptions:
     device = given.get("device", options.selector) or ""
     timeout = given.get("timeout", options.timeout)
     retries = given.get("retries", options.retries)
@@ -167,4 +169,4 @@ def _changed(options: Options, given: dict[str, Any]) -> Options:
     if not isinstance(retries, int) or retries < 0:
         raise ValueError(f"retries is {retries!r}; give a whole number from 0 up")
     fresh = bool(given.get("fresh", options.fresh))
-    return Options(device.strip(), math.inf if timeout is None else float(timeout), retries, fresh)
+    return RequestOptions(device.strip(), math.inf if timeout is None else float(timeout), retries, fresh)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+from opscope.client.connection.condition import SignalSafeCondition
 
 
 class RequestInfo(NamedTuple):
@@ -19,46 +23,96 @@ class RequestInfo(NamedTuple):
     """Seconds that it held the device."""
 
 
+class FutureOwner(Protocol):
+    """What a future needs of its client's I/O loop."""
+
+    def withdraw(self, id: int) -> None: ...
+
+    def call_back(self, call: Callable[[], object]) -> None: ...
+
+    def prepare_to_wait(self, predicate: Callable[[], bool], timeout: float | None) -> float | None: ...
+
+
 class RequestFuture(Future[Any]):
     """A `concurrent.futures.Future` whose `cancel()` also stops a request that has started.
 
-    Callbacks never run on the thread that reads the connection, so they may use the client freely.
+    An exception that interrupts `result` or `exception`, such as Ctrl-C, cancels the request. Their own
+    `timeout` does not. Callbacks never run on the thread that reads the connection, so they may use the
+    client freely.
     """
 
     info: RequestInfo | None = None
     """Set before the future is done, if the request reached a device."""
 
-    _started = False
-    _withdrawn = False
+    _condition: SignalSafeCondition  # type: ignore[assignment]
+    _started = _cancel_announced = _left_cluster = False
 
-    def __init__(
-        self, withdraw: Callable[[], None], call_back: Callable[[Callable[[], object]], None]
-    ) -> None:
+    def __init__(self, id: int, owner: FutureOwner) -> None:
         super().__init__()
-        self._withdraw = withdraw
-        self._call_back = call_back
+        self._condition = SignalSafeCondition()
+        self._id = id
+        self._owner = owner
 
     def running(self) -> bool:
         return self._started and not self.done()
 
     def cancel(self) -> bool:
-        """Withdraws the request, and frees its device if it has one. False if it has already ended."""
+        """Withdraws the request, and waits until it is out of the queue and off its device.
+
+        False if it has already ended.
+        """
+        return self.withdraw() and self._wait(lambda: self._left_cluster, None)
+
+    def result(self, timeout: float | None = None) -> Any:
+        if not self._wait(self.done, timeout):
+            raise futures.TimeoutError
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self._wait(self.done, timeout):
+            raise futures.TimeoutError
+        return super().exception()
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        super().add_done_callback(lambda future: self._owner.call_back(lambda: fn(future)))
+
+    # The rest is for opscope's own use.
+
+    def withdraw(self) -> bool:
+        """As `cancel`, without the wait."""
+        try:
+            return self._set_cancelled()
+        finally:
+            self._owner.withdraw(self._id)
+
+    def settle(self, result: Any = None, error: BaseException | None = None) -> None:
+        with contextlib.suppress(futures.InvalidStateError):  # It has just been cancelled.
+            if error is None:
+                self.set_result(result)
+            else:
+                self.set_exception(error)
+
+    def leave_cluster(self, cancelled: bool) -> None:
+        """Notes that the broker no longer has the request."""
+        self._left_cluster = True
+        if cancelled:
+            self._set_cancelled()
+        self._condition.notify_all()
+
+    def _set_cancelled(self) -> bool:
         if not super().cancel():
             return False
         with self._condition:
-            first, self._withdrawn = not self._withdrawn, True
-        if first:
-            self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
-            self._withdraw()
+            if not self._cancel_announced:
+                self._cancel_announced = True
+                self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
         return True
 
-    def result(self, timeout: float | None = None) -> Any:
-        """Ctrl-C while this waits cancels the request."""
+    def _wait(self, predicate: Callable[[], bool], timeout: float | None) -> bool:
         try:
-            return super().result(timeout)
-        except KeyboardInterrupt:
-            self.cancel()
+            if predicate():
+                return True
+            return self._condition.wait_for(predicate, self._owner.prepare_to_wait(predicate, timeout))
+        except BaseException:
+            self.withdraw()
             raise
-
-    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
-        super().add_done_callback(lambda future: self._call_back(lambda: fn(future)))

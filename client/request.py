@@ -19,7 +19,7 @@ Target = Callable[..., Any] | str | Script
 """A callable, a dotted name, `package.module:function`, `file.py:function` or a script."""
 
 
-class Options(NamedTuple):
+class RequestOptions(NamedTuple):
     selector: str = ""
     timeout: float = float("inf")
     retries: int = 0

@@ -59,6 +59,6 @@ class CrashLog:
 
 def _unnamed_file() -> int:
     with contextlib.suppress(OSError):
-        return memfd.create("logbook")  # A full disk cannot stop it.
+        return memfd.create("crash-log")  # A full disk cannot stop it.
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -17,7 +17,7 @@ class WorkerConfig(NamedTuple):
     spawn: int
     init: str | None
     scratch: str
-    logbook: int
+    crash_log: int
 
 
 @contextlib.contextmanager

@@ -82,7 +82,7 @@ class Pool:
     """A client's segments. Their pages stay mapped between requests, which is what makes them fast."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal's handler may send a request.
         self._idle: list[Segment] = []
         self._returned: deque[Segment] = deque()  # A finalizer may run anywhere, so it must not lock.
         self._shared: weakref.WeakSet[Segment] = weakref.WeakSet()

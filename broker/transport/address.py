@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from zmq.utils import z85
+
 FILE_VERSION = 1
 LONGEST_IPC_PATH = 103  # macOS; Linux allows 107.
 IPC_FOLDER_PREFIX = "opscope-socket-"
@@ -78,8 +80,6 @@ def _load(path: Path) -> Address:
 
 
 def is_key(key: str) -> bool:
-    from zmq.utils import z85  # Not at the top: only peers on other hosts need ZeroMQ's library.
-
     return len(key) == 40 and set(key.encode()) <= set(z85.Z85CHARS)
 
 

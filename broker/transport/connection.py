@@ -7,23 +7,37 @@ one, which the broker takes for a new peer.
 from __future__ import annotations
 
 import contextlib
+import functools
 import getpass
+import math
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import msgpack
+import zmq
 
 from opscope.broker import protocol
 from opscope.broker.limits import Limits
 from opscope.broker.transport.address import Address, resolve
-from opscope.broker.transport.ipc_link import IpcLink
-from opscope.broker.transport.link import Ended, Link, NotAdmitted
 
 RETRY_SECONDS = 0.1
 _ANSWER_SECONDS = 5.0
+_HEARTBEAT_MILLISECONDS, _SILENCE_MILLISECONDS = 1000, 7000
+_EVENT_MILLISECONDS = 100  # How long the monitor may take to say why a send has failed.
+_BYE_MILLISECONDS = 500
+
+_CLOSED = "the connection was closed, or fell silent"
+_REASONS: dict[int, str] = {
+    zmq.EVENT_CLOSED: "nothing listens there",
+    zmq.EVENT_DISCONNECTED: _CLOSED,
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "the handshake failed; the broker's key may have changed",
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "the handshake failed; something else may be listening there",
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: "its key is not admitted; ask for one made with `opscope keys add`",
+}
 
 
 class Lost(ConnectionError):
@@ -34,8 +48,27 @@ class Rejected(PermissionError):
     """The broker will not have this peer, however often it tries."""
 
 
+def shared_context() -> zmq.Context[zmq.Socket[bytes]]:
+    return _context_of(os.getpid())
+
+
+@functools.cache
+def _context_of(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
+    """Not pyzmq's global context, which the user's code may end. One does not survive a fork."""
+    return zmq.Context()
+
+
+def watch_heartbeats(socket: zmq.Socket[bytes]) -> None:
+    """ZeroMQ's own thread sends and answers them, so a process that holds the GIL still counts as alive.
+
+    Both ends must have no high-water mark: behind a full queue they go unread, and a healthy peer is lost.
+    """
+    socket.heartbeat_ivl = _HEARTBEAT_MILLISECONDS
+    socket.heartbeat_timeout = _SILENCE_MILLISECONDS
+
+
 class Connection:
-    """One thread at a time may use it. Any method may raise `Lost` or `Rejected`."""
+    """One thread at a time may use it. Any method but `close` may raise `Lost` or `Rejected`."""
 
     limits: Limits
     first_ticket: int
@@ -48,54 +81,61 @@ class Connection:
         where = resolve(address)
         self.endpoint = where.endpoint
         self.local = not where.endpoint.startswith("tcp://")
-        self._role = role
         self.pack: Callable[[Any], bytes] = msgpack.Packer().pack
+        self._role = role
         self._ending: Lost | Rejected | None = None
+        self._timeout: float | None = None
+        self.socket = shared_context().socket(zmq.DEALER)
+        # The default name comes from the descriptor, which is reused before the name is free again.
+        self._monitor = self.socket.get_monitor_socket(sum(_REASONS), f"inproc://{os.urandom(8).hex()}")
         try:
-            self.link = _open_link(where, patience)
-        except Ended as error:
-            raise self._ended(error) from None
-        try:
+            self._connect(where)
             self.send((protocol.HELLO, protocol.VERSION, role, details))
             _, limits, self.first_ticket = self.expect(protocol.WELCOME, patience)
             self.limits = Limits(**limits)
         except BaseException:
-            self.link.close(None)
+            self._close_sockets(linger=0)
             raise
 
     def send(self, message: tuple[Any, ...], data: Any = None) -> None:
-        """`data` must be contiguous bytes, so that no message is left half sent, and is copied."""
+        """It never waits. `data` must be contiguous bytes, so that no message is left half sent."""
         if self._ending:
             raise self._ending
         try:
-            self.link.send(self.pack(message), data)
-        except Ended as error:
-            raise self._ended(error) from None
+            if data is None:
+                self.socket.send(self.pack(message))
+            else:
+                self.socket.send_multipart((self.pack(message), data))
+        except zmq.ZMQError:
+            self._raise_if_ended(_EVENT_MILLISECONDS)
+            raise self._lost(_CLOSED) from None
 
     def receive(self, timeout: float) -> list[Any] | None:
         """The next message, with its raw frame as a last field. None after `timeout` seconds."""
+        if timeout != self._timeout:
+            self._timeout = None  # In case a signal's handler raises in between.
+            self.socket.rcvtimeo, self._timeout = math.ceil(timeout * 1000), timeout
         try:
-            if (frame := self.link.receive(timeout)) is None:
-                return None
-            message: list[Any] = msgpack.unpackb(frame)
-            if (kind := message[0]) > protocol.PASS:
-                return message
-            if kind == protocol.PASS:
-                message.append(self.link.receive_rest())
-        except Ended as error:
-            raise self._ended(error) from None
-        if kind == protocol.PING and message[1]:
+            message: list[Any] = msgpack.unpackb(self.socket.recv())
+        except zmq.Again:
+            if timeout:
+                self._raise_if_ended()
+            return None
+        if message[0] == protocol.PASS:
+            message.append(self.socket.recv(copy=False).buffer if self.socket.get(zmq.RCVMORE) else None)
+        elif message[0] == protocol.PING and message[1]:
             self.send((protocol.PONG, message[1]))
-        elif kind == protocol.DISMISS:
+        elif message[0] == protocol.DISMISS:
             raise self._lost(message[1]) if message[2] else self._rejected(message[1])
         return message
 
     def wait(self, descriptor: int, timeout: float) -> bool:
         """Until there may be a message, or `descriptor` is readable. Says whether it is."""
-        try:
-            return self.link.wait(descriptor, timeout)
-        except Ended as error:
-            raise self._ended(error) from None
+        sources: list[Any] = [(source, zmq.POLLIN) for source in (self.socket, self._monitor, descriptor)]
+        ready = [source for source, _ in zmq.zmq_poll(sources, int(timeout * 1000))]
+        if self._monitor in ready and self.socket not in ready:
+            self._raise_if_ended()
+        return descriptor in ready
 
     def expect(self, kind: int, patience: float = _ANSWER_SECONDS) -> list[Any]:
         """Waits for a message of one kind, and drops others."""
@@ -112,10 +152,39 @@ class Connection:
         return status
 
     def close(self) -> None:
-        self.link.close(self.pack((protocol.BYE,)))
+        if not self.socket.closed:
+            with contextlib.suppress(zmq.ZMQError):
+                self.socket.send(self.pack((protocol.BYE,)))
+            self._close_sockets(linger=_BYE_MILLISECONDS)
 
-    def _ended(self, error: Ended) -> Lost | Rejected:
-        return (self._rejected if isinstance(error, NotAdmitted) else self._lost)(str(error))
+    def _connect(self, where: Address) -> None:
+        self.socket.routing_id = b"p" + os.urandom(15)  # A leading zero byte is ZeroMQ's own.
+        self.socket.reconnect_ivl = -1
+        self.socket.sndhwm = self.socket.rcvhwm = self.socket.sndtimeo = 0
+        watch_heartbeats(self.socket)
+        try:
+            if not self.local:
+                self.socket.curve_serverkey = where.server_key.encode()
+                self.socket.curve_publickey = where.public_key.encode()
+                self.socket.curve_secretkey = where.secret_key.encode()
+            self.socket.connect(where.endpoint)
+        except zmq.ZMQError as error:
+            raise ValueError(f"cannot connect to {where.endpoint}: {error.strerror}") from None
+
+    def _close_sockets(self, linger: int) -> None:
+        self.socket.disable_monitor()
+        self._monitor.close(linger=0)
+        self.socket.close(linger=linger)
+
+    def _raise_if_ended(self, milliseconds: int = 0) -> None:
+        if self._ending:
+            raise self._ending
+        if self._monitor.poll(milliseconds):
+            # pyzmq's reader of these imports asyncio, which would slow every process's start by a sixth.
+            event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
+            if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                raise self._rejected(_REASONS[event])
+            raise self._lost(_REASONS[event])
 
     def _lost(self, reason: str) -> Lost:
         self._ending = Lost(f"no connection to the broker at {self.endpoint}: {reason}")
@@ -124,16 +193,6 @@ class Connection:
     def _rejected(self, reason: str) -> Rejected:
         self._ending = Rejected(f"the broker at {self.endpoint} rejected this {self._role}: {reason}")
         return self._ending
-
-
-def _open_link(where: Address, patience: float) -> Link:
-    if where.endpoint.startswith("ipc://"):
-        return IpcLink(where.endpoint.removeprefix("ipc://"), patience)
-    from opscope.broker.transport.zmq_link import (
-        ZmqLink,  # Peers on the broker's host start sooner without it.
-    )
-
-    return ZmqLink(where)
 
 
 def connect_client(address: str, patience: float = _ANSWER_SECONDS) -> Connection:

@@ -13,7 +13,7 @@ from opscope.broker.limits import Limits
 from opscope.broker.protocol import CHUNK_BYTES
 from opscope.broker.transport.address import IPC_FOLDER_PREFIX, LONGEST_IPC_PATH, is_listening
 from opscope.broker.transport.auth import Keyring, guard
-from opscope.broker.transport.zmq_link import shared_context, watch_heartbeats
+from opscope.broker.transport.connection import shared_context, watch_heartbeats
 
 _CLOSE_MILLISECONDS = 200
 
@@ -25,14 +25,15 @@ class Listener:
         self._own_context = None if any(e.startswith("inproc://") for e in endpoints) else zmq.Context()
         self.socket: zmq.Socket[bytes] = (self._own_context or shared_context()).socket(zmq.ROUTER)
         self.socket.router_mandatory = True
-        self.socket.sndhwm = 0  # It counts messages. The broker counts each peer's unread bytes instead.
-        self.socket.rcvhwm = 4096
+        self.socket.sndtimeo = 0
+        # These count messages. The broker counts each peer's unread bytes instead, and limits its queue.
+        self.socket.sndhwm = self.socket.rcvhwm = 0
         self.socket.backlog = 1024
         # A frame past this is cut off without a word, so it leaves room to refuse a smaller one by name.
         self.socket.maxmsgsize = 4 * max(limits.header_bytes, CHUNK_BYTES)
         try:
             # Each bind takes the options that are set at that moment, so TCP comes last. Its keys and
-            # its heartbeats must not reach ipc, whose peers have no thread to answer those.
+            # its heartbeats must not reach ipc, where a client may be suspended and come back.
             bound = {e: self._bind(e) for e in endpoints if not e.startswith("tcp://")}
             if remote := [e for e in endpoints if e.startswith("tcp://")]:
                 self._require_keys(keyring)

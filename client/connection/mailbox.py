@@ -15,8 +15,8 @@ class Mailbox:
     def __init__(self) -> None:
         self.calls: deque[Callable[[], object]] = deque()
         self._asleep = False
-        self._bell, self._rope = os.pipe()
-        for descriptor in (self._bell, self._rope):
+        self._wake_r, self._wake_w = os.pipe()
+        for descriptor in (self._wake_r, self._wake_w):
             os.set_blocking(descriptor, False)
             weakref.finalize(self, os.close, descriptor).atexit = False
 
@@ -24,9 +24,8 @@ class Mailbox:
         """It takes no lock, so a finalizer may use it."""
         (self.calls.appendleft if first else self.calls.append)(call)
         if self._asleep:
-            self._asleep = False
             with contextlib.suppress(BlockingIOError):
-                os.write(self._rope, b"!")
+                os.write(self._wake_w, b"!")
 
     def run_some(self) -> None:
         for _ in range(min(len(self.calls), _BATCH)):
@@ -36,7 +35,7 @@ class Mailbox:
         """`wait(descriptor, timeout)` says whether it ended because the descriptor became readable."""
         self._asleep = True
         try:
-            if not self.calls and wait(self._bell, timeout):
-                os.read(self._bell, 256)
+            if not self.calls and wait(self._wake_r, timeout):
+                os.read(self._wake_r, 256)
         finally:
             self._asleep = False

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable
-from concurrent.futures import InvalidStateError
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import msgpack
 
 from opscope.broker import payload, protocol
+from opscope.broker.limits import Limits
 from opscope.broker.shm.ring import RING_BYTES, Ring
-from opscope.broker.shm.segments import Segment
-from opscope.client.connection.serial_executor import Serial
+from opscope.broker.shm.segments import Pool, Segment
+from opscope.client.connection.serial_executor import SerialExecutor
 from opscope.client.errors import (
     DeadlineExceeded,
     NoSuchDevice,
@@ -28,14 +29,11 @@ from opscope.client.errors import (
     RemoteError,
     WorkerCrashed,
 )
-from opscope.client.future import RequestFuture, RequestInfo
-from opscope.client.request import Options, Request
+from opscope.client.future import FutureOwner, RequestFuture, RequestInfo
+from opscope.client.request import Request, RequestOptions
 from opscope.client.shipping.packing import Packed
 from opscope.client.shipping.snapshot import Snapshot, needs_of
 from opscope.hooks.serialization.codec import decode
-
-if TYPE_CHECKING:
-    from opscope.client.connection.session import Session
 
 _ERRORS = {
     "deadline": DeadlineExceeded,
@@ -46,11 +44,20 @@ _ERRORS = {
 _FREE_RETRIES = 3  # For uploads that were cut off. There is an end to them: the upload may be what kills.
 
 
-class Exchange:
-    future: RequestFuture
-    """Not made for a blocking call that is answered at once."""
-    sent = False
-    delivery: Serial | None = None
+class RequestOwner(FutureOwner, Protocol):
+    """What a request needs of its client's I/O loop."""
+
+    limits: Limits
+    local: bool
+    pool: Pool
+    deliveries: weakref.WeakSet[SerialExecutor]
+
+    def tell(self, id: int, note: tuple[Any, ...], data: Any = None) -> None: ...
+
+
+class PendingRequest:
+    sent = withdrawn = False
+    delivery: SerialExecutor | None = None
 
     _room: Segment | None = None
     _room_size = _filled = 0
@@ -59,15 +66,18 @@ class Exchange:
     _free_retries = _FREE_RETRIES
     _chunk_credit = _delivery_credit = _lost_runs = 0
 
-    def __init__(self, session: Session, id: int, request: Request, packed: Packed, options: Options) -> None:
+    def __init__(
+        self, owner: RequestOwner, id: int, request: Request, packed: Packed, options: RequestOptions
+    ) -> None:
         self.id = id
-        self.needs = needs_of(packed.stored, session) if packed.stored else {}
+        self.future = RequestFuture(id, owner)
+        self.needs = needs_of(packed.stored, owner) if packed.stored else {}
         self._references = packed.stored  # So that none is freed for being unreachable.
-        self._session = session
+        self._owner = owner
         selector, timeout, self._retries, fresh = options
         self._on_event, self._on_stream = request.on_event, request.on_stream
         self._on_retry = request.on_retry
-        copy = Snapshot(packed, session.limits, session.pool, session.local, self._retries > 0)
+        copy = Snapshot(packed, owner.limits, owner.pool, owner.local, self._retries > 0)
         self._arguments = copy
         self.submission = protocol.SUBMIT, id, packed.label, selector, timeout, fresh, copy.size, copy.form
 
@@ -85,37 +95,34 @@ class Exchange:
         elif kind == payload.STREAM and data:
             self._deliver_stream([data], note[1])
         elif kind == payload.ASK_RING:
-            segment = self._session.pool.take(RING_BYTES, self._session.local)
+            segment = self._owner.pool.take(RING_BYTES, self._owner.local)
             self._ring = Ring(segment.memory), segment
             self._ring[0].clear()
-            self._session.tell(self.id, (payload.ROOM, segment.handle))
+            self._owner.tell(self.id, (payload.ROOM, segment.handle))
         elif kind == payload.ASK_ROOM:
-            if not 0 < note[1] <= self._session.limits.request_bytes:
+            if not 0 < note[1] <= self._owner.limits.request_bytes:
                 raise ValueError("a worker asked for more room than a result may take")
-            self._room = self._session.pool.take(note[1], self._session.local)
+            self._room = self._owner.pool.take(note[1], self._owner.local)
             self._room_size, self._filled = note[1], 0
-            self._session.tell(self.id, (payload.ROOM, self._room.handle))
+            self._owner.tell(self.id, (payload.ROOM, self._room.handle))
         elif kind == payload.CHUNK and self._room and data:
             self._room.memory[self._filled : self._filled + len(data)] = data
             self._filled += len(data)
             self._chunk_credit = self._repay(self._chunk_credit, len(data))
         elif kind == payload.FETCH:
-            self._session.tell(self.id, (payload.FOUND, self.needs[note[1]].form))
+            self._owner.tell(self.id, (payload.FOUND, self.needs[note[1]].form))
         elif kind == payload.PULL:
             _, key, offset = note
             snapshot = self._arguments if key == payload.ARGUMENTS else self.needs[key]
             # Until the last chunk has left here, the job is certain not to have started.
             self._uploading = key == payload.ARGUMENTS and offset + protocol.CHUNK_BYTES < snapshot.size
-            self._session.tell(self.id, (payload.CHUNK,), snapshot.chunk(offset))
+            self._owner.tell(self.id, (payload.CHUNK,), snapshot.chunk(offset))
 
     def outcome(self, answer: bytes) -> Any:
         """What the job returned. Raises what it raised."""
-        bare = answer.startswith(payload.BARE)
-        outcome, form, kept = (payload.RETURNED, (), False) if bare else msgpack.unpackb(answer)
+        outcome, form, kept = msgpack.unpackb(answer)
         if (segment := self._arguments.segment) and not kept:
-            self._session.pool.give_back(segment)
-        if bare:
-            return decode(answer[1:])
+            self._owner.pool.give_back(segment)
         if outcome == payload.RAISED:
             raise RemoteError(*form)
         header, *buffers = self._parts(form)
@@ -146,7 +153,7 @@ class Exchange:
         ring = self._drain_ring()
         if self.delivery:
             if ring:
-                self.delivery.add(partial(self._session.pool.give_back, ring))
+                self.delivery.add(partial(self._owner.pool.give_back, ring))
             self.delivery.add(partial(self._settle, answer))
         else:
             self._settle(answer)
@@ -160,16 +167,13 @@ class Exchange:
 
     def _settle(self, answer: bytes) -> None:
         try:
-            self.future.set_result(self.outcome(answer))
+            self.future.settle(self.outcome(answer))
         except Exception as error:
             self._settle_with(error)
 
     def _settle_with(self, error: BaseException) -> None:
-        with contextlib.suppress(InvalidStateError):  # It has just been cancelled.
-            # A traceback of ours would tell nothing, and would keep this request's memory alive.
-            self.future.set_exception(
-                error.with_traceback(None) if isinstance(error, OpscopeError) else error
-            )
+        # A traceback of ours would tell nothing, and would keep this request's memory alive.
+        self.future.settle(error=error.with_traceback(None) if isinstance(error, OpscopeError) else error)
 
     def _parts(self, form: Any) -> payload.Parts:
         if type(form) is list:
@@ -177,7 +181,7 @@ class Exchange:
         room, self._room = self._room, None
         if room is None:
             raise ValueError("a worker sent a payload that it had asked no room for")
-        return payload.split(self._session.pool.lend(room, self._room_size))
+        return payload.split(self._owner.pool.lend(room, self._room_size))
 
     def _take_event(self, parts: payload.Parts) -> None:
         if self._on_event:
@@ -205,8 +209,8 @@ class Exchange:
 
     def _deliver(self, call: Callable[[], object], size: int) -> None:
         if self.delivery is None:
-            self.delivery = Serial()
-            self._session.deliveries.add(self.delivery)
+            self.delivery = SerialExecutor()
+            self._owner.deliveries.add(self.delivery)
         self.delivery.add(partial(self._call_and_repay, call, size, self._lost_runs))
 
     def _call_and_repay(self, call: Callable[[], object], size: int, run: int) -> None:
@@ -215,8 +219,8 @@ class Exchange:
         try:
             call()
         except BaseException as error:
-            self._session.cancel(self.id)
             self._settle_with(error)
+            self._owner.withdraw(self.id)
         if run == self._lost_runs:
             self._delivery_credit = self._repay(self._delivery_credit, size)
 
@@ -225,7 +229,7 @@ class Exchange:
         owed += size + payload.NOTE_BYTES
         if owed < protocol.WINDOW_BYTES // 8:
             return owed
-        self._session.tell(self.id, (payload.CREDIT, owed))
+        self._owner.tell(self.id, (payload.CREDIT, owed))
         return 0
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 log = logging.getLogger("opscope.client")
 
 
-class Serial:
+class SerialExecutor:
     """It has a thread only while it has work. Unlike an executor's, that never holds up Python's exit."""
 
     def __init__(self) -> None:

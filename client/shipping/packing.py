@@ -34,7 +34,7 @@ _MOST_FIXED = 256
 _NO_FILE = "<dynamic-code>"
 
 
-class Stored:
+class StoredValue:
     """Stands for a value that the worker gets separately, by `key`."""
 
     key: Hashable
@@ -52,7 +52,7 @@ class Packed:
     header: bytes
     buffers: list[memoryview]
     """They share the arguments' memory: send or copy them before those can change."""
-    stored: list[Stored]
+    stored: list[StoredValue]
     label: str
     """What to call the target in logs and in `status`."""
 
@@ -96,12 +96,12 @@ class Packer:
         if len(self._fixed) >= _MOST_FIXED:
             self._fixed.clear()
         label = _label(target)
-        pickler = _Pickler(label, Named(target) if isinstance(target, str) else target)
+        pickler = _RequestPickler(label, Named(target) if isinstance(target, str) else target)
         fixed = self._fixed[key] = _Fixed(pickler.stream.getvalue(), tuple(pickler.needs), label)
         return fixed
 
     def _pickle(self, fixed: _Fixed, folder: str, *values: object) -> Packed:
-        pickler = _Pickler(fixed.label, *values)
+        pickler = _RequestPickler(fixed.label, *values)
         context = self._contexts.get(folder, fixed.pickle, (*pickler.needs, *fixed.needs))
         buffers = [buffer.raw() for buffer in pickler.buffers]
         return Packed(context + pickler.stream.getvalue(), buffers, pickler.stored, fixed.label)
@@ -135,17 +135,17 @@ def _check(request: Request) -> None:
     if isinstance(target, Script):
         if request.args or request.kwargs:
             raise TypeError("a script takes no Python arguments; give it words: Script(path, argv)")
-    elif target is not None and not callable(target) and not isinstance(target, Stored):
+    elif target is not None and not callable(target) and not isinstance(target, StoredValue):
         raise TypeError(f"cannot run a {type(target).__name__}; give a callable, its name or a Script")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _RequestPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Takes tensors apart as the codec does, and notes whose code the pickle refers to."""
 
     def __init__(self, label: str, *values: object) -> None:
         self.stream = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
-        self.stored: list[Stored] = []
+        self.stored: list[StoredValue] = []
         self.needs: dict[Need, None] = {}
         super().__init__(self.stream, 5, self.buffers.append)
         try:
@@ -176,7 +176,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif type(value) is CodeType:  # cloudpickle drops the file's name, which records and findings need.
             build, parts = self.dispatch_table[CodeType](value)
             return build, tuple(value.co_filename if part == _NO_FILE else part for part in parts)
-        elif isinstance(value, Stored):
+        elif isinstance(value, StoredValue):
             self.stored.append(value)
             return wire.stored, (value.key,)
         elif isinstance(value, ModuleType) and _is_disguised(value):

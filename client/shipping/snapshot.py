@@ -14,7 +14,7 @@ from opscope.broker.limits import Limits
 from opscope.broker.protocol import CHUNK_BYTES
 from opscope.broker.shm.segments import Pool, Segment
 from opscope.client.errors import Refused
-from opscope.client.shipping.packing import Packed, Stored
+from opscope.client.shipping.packing import Packed, StoredValue
 
 _keys = itertools.count()
 
@@ -26,10 +26,10 @@ class Snapshot:
 
     def __init__(self, packed: Packed, limits: Limits, pool: Pool, shared: bool, private: bool) -> None:
         parts = [packed.header, *packed.buffers]
-        self.size = payload.size_of(parts) if packed.buffers else len(packed.header)
+        self.size = payload.size_of(parts)
         self.segment: Segment | None = None
         if self.size <= payload.inline_limit(limits) and self.size < limits.request_bytes:
-            self.form: bytes = msgpack.packb(parts) if packed.buffers else payload.BARE + packed.header
+            self.form: bytes = msgpack.packb(parts)
             return
         block = payload.Block(parts)
         if block.size > limits.request_bytes:
@@ -46,7 +46,7 @@ class Snapshot:
         return memoryview(self.segment.memory)[offset : min(offset + CHUNK_BYTES, self.size)]
 
 
-class Reference(Stored):
+class Reference(StoredValue):
     """Stands for a value that goes to each worker once. Pass it as an argument, or as the thing to call.
 
     Each worker keeps its own copy, so a change that a request makes to it stays on that worker. The copies

@@ -59,12 +59,12 @@ def submit_all(submit, count):
         future.result()
 
 
-def compare(title, goal, contenders, rounds):
+def compare(title, contenders, rounds):
     """`contenders` maps names to functions that give seconds. The first is the floor."""
     for contender in contenders.values():
         contender()
     table = [[contender() for contender in contenders.values()] for _ in range(rounds)]
-    print(f"{title} ({goal})")
+    print(title)
     for column, name in enumerate(contenders):
         ratios = [row[column] / row[0] for row in table]
         micros = statistics.median(row[column] for row in table) * 1e6
@@ -106,7 +106,7 @@ def one_host(rounds, with_peers):
             "opscope submit": partial(seconds_each, call(client.submit, SMALL), 500),
             **{name: partial(seconds_each, call(submit, SMALL), 30) for name, submit in peers.items()},
         }
-        compare("One call, 16 floats", "bar 1.8, goal 1.2", calls, rounds)
+        compare("One call, 16 floats", calls, rounds)
 
         bursts = {
             # The floor has our shape: nothing waits at a busy worker. Without that rule, ZeroMQ batches.
@@ -118,14 +118,14 @@ def one_host(rounds, with_peers):
                 for name, submit in peers.items()
             },
         }
-        compare("A burst of small calls, per call", "bar 2.2, goal 1.3", bursts, rounds)
+        compare("A burst of small calls, per call", bursts, rounds)
 
         trips = {
             "one memory copy": partial(seconds_each, partial(np.copyto, np.empty_like(large), large), 7),
             "opscope": partial(seconds_each, partial(client.run, echo, large), 7),
             **{name: partial(seconds_each, call(submit, large), 1) for name, submit in peers.items()},
         }
-        compare("64 MiB there and back", "bar 3.5, goal 2.3", trips, rounds)
+        compare("64 MiB there and back", trips, rounds)
 
 
 def over_tcp(rounds):
@@ -140,7 +140,7 @@ def over_tcp(rounds):
             "bare CURVE relay": partial(seconds_each, partial(floor.call, large), 1),
             "opscope": partial(seconds_each, partial(client.run, echo, large), 1),
         }
-        compare("64 MiB there and back over TCP with keys", "bar 1.25", trips, rounds)
+        compare("64 MiB there and back over TCP with keys", trips, rounds)
 
 
 def idle(seconds=10):
@@ -151,12 +151,12 @@ def idle(seconds=10):
         start = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(seconds)
         used = sum(sum(process.cpu_times()[:2]) for process in processes) - start
-    print(f"An idle cluster and its client (bar 1% of a core)\n  {used / seconds:.2%}")
+    print(f"An idle cluster and its client\n  {used / seconds:.2%}")
 
 
 def first_call(rounds):
     times = [float(subprocess.check_output([sys.executable, "-c", FIRST_CALL])) for _ in range(rounds)]
-    print(f"An embedded cluster's first answer, with imports (bar 0.7 s)\n  {statistics.median(times):.2f} s")
+    print(f"An embedded cluster's first answer, with imports\n  {statistics.median(times):.2f} s")
 
 
 def main():

@@ -14,7 +14,7 @@ from opscope.broker.transport.connection import Connection
 _numbers = itertools.count()
 
 
-class Stage:
+class RunningBroker:
     def __init__(self, stack, endpoints=None, **settings):
         self._stack = stack
         broker = Broker(endpoints or [f"inproc://test-{next(_numbers)}"], **{"grace": 0, **settings})
@@ -56,6 +56,6 @@ class Stage:
 
 
 @pytest.fixture
-def stage():
+def start_broker():
     with contextlib.ExitStack() as stack:
-        yield lambda *endpoints, **settings: Stage(stack, endpoints, **settings)
+        yield lambda *endpoints, **settings: RunningBroker(stack, endpoints, **settings)

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from opscope.broker import payload, protocol
 from opscope.broker.limits import Limits
-from opscope.broker.transport.connection import Lost, Rejected
-from opscope.broker.transport.zmq_link import shared_context
+from opscope.broker.transport.connection import Lost, Rejected, shared_context
 
 DEATH = {"cause": "died", "traceback": "", "signal": "", "exit_code": 1, "failed_starts": 0}
 
@@ -21,9 +20,9 @@ def failure(client):
     return id, cause, message
 
 
-def test_a_wrong_protocol_version_is_named(stage):
+def test_a_wrong_protocol_version_is_named(start_broker):
     with shared_context().socket(zmq.DEALER) as socket:
-        socket.connect(stage().address)
+        socket.connect(start_broker().address)
         socket.send(msgpack.packb((protocol.HELLO, 99, "client", {})))
         kind, reason, retry = msgpack.unpackb(socket.recv())
     assert (kind, retry) == (protocol.DISMISS, False)
@@ -45,11 +44,11 @@ def test_a_wrong_protocol_version_is_named(stage):
         [msgpack.packb((protocol.SUBMIT, 1, "", "", 1.0, False, -5, b""))],
     ],
 )
-def test_a_malformed_message_hurts_only_its_sender(stage, frames):
-    broker = stage()
+def test_a_malformed_message_hurts_only_its_sender(start_broker, frames):
+    broker = start_broker()
     (_, worker), sender, other = broker.host("cpu:0"), broker.client(), broker.client()
     broker.submit(other, 1)
-    sender.link.socket.send_multipart(frames)
+    sender.socket.send_multipart(frames)
     with pytest.raises(Rejected):
         sender.expect(protocol.DONE)
     broker.echo(worker)
@@ -76,8 +75,8 @@ NOISE = st.tuples(
 )
 
 
-def test_no_sequence_of_messages_stops_the_broker(stage, until):
-    broker = stage()
+def test_no_sequence_of_messages_stops_the_broker(start_broker, until):
+    broker = start_broker()
     bystander = broker.client()
 
     @settings(max_examples=80)
@@ -88,7 +87,7 @@ def test_no_sequence_of_messages_stops_the_broker(stage, until):
         with shared_context().socket(zmq.DEALER) as stranger:
             stranger.connect(broker.address)
             for role, frame in messages:
-                (stranger if role == "stranger" else peers[role].link.socket).send(frame)
+                (stranger if role == "stranger" else peers[role].socket).send(frame)
         for peer in peers.values():
             peer.close()
         until(lambda: broker.status(bystander)["clients"] == 1)
@@ -103,8 +102,8 @@ def test_no_sequence_of_messages_stops_the_broker(stage, until):
     assert broker.thread.is_alive()
 
 
-def test_a_client_cannot_cancel_or_read_the_request_of_another(stage):
-    broker = stage()
+def test_a_client_cannot_cancel_or_read_the_request_of_another(start_broker):
+    broker = start_broker()
     (_, worker), owner, other = broker.host("cpu:0"), broker.client(), broker.client()
     broker.submit(owner, 1)
     ticket = worker.expect(protocol.RUN)[1]
@@ -118,8 +117,8 @@ def test_a_client_cannot_cancel_or_read_the_request_of_another(stage):
         assert {message[0] for message in iter(lambda b=bystander: b.receive(0), None)} <= {protocol.PING}
 
 
-def test_a_worker_cannot_answer_twice_or_for_another(stage):
-    broker = stage()
+def test_a_worker_cannot_answer_twice_or_for_another(start_broker):
+    broker = start_broker()
     (_, first, second), client = broker.host("cpu:0", "cpu:1"), broker.client()
     broker.submit(client, 1)
     ticket = first.expect(protocol.RUN)[1]
@@ -137,8 +136,8 @@ def test_a_worker_cannot_answer_twice_or_for_another(stage):
         ({"held_bytes": 250}, {"payload": bytes(100)}),
     ],
 )
-def test_a_full_queue_refuses_by_name_and_loses_nothing(stage, limit, sizes):
-    broker = stage(limits=Limits(**limit))
+def test_a_full_queue_refuses_by_name_and_loses_nothing(start_broker, limit, sizes):
+    broker = start_broker(limits=Limits(**limit))
     (_, worker), client = broker.host("cpu:0"), broker.client()
     for id in range(4):
         broker.submit(client, id, **sizes)
@@ -151,8 +150,8 @@ def test_a_full_queue_refuses_by_name_and_loses_nothing(stage, limit, sizes):
     assert broker.status(client)["queued_bytes"] == 0
 
 
-def test_a_size_past_its_limit_is_refused_by_name(stage):
-    broker = stage(limits=Limits(header_bytes=4096))
+def test_a_size_past_its_limit_is_refused_by_name(start_broker):
+    broker = start_broker(limits=Limits(header_bytes=4096))
     client = broker.client()
     broker.submit(client, 1, size=17 << 30)
     assert "OPSCOPE_MAX_REQUEST_BYTES" in failure(client)[2]
@@ -168,8 +167,8 @@ def test_a_limit_that_is_no_whole_number_is_named(monkeypatch, value):
         Limits.from_environment()
 
 
-def test_a_client_that_sends_without_credit_is_dismissed(stage):
-    broker = stage()
+def test_a_client_that_sends_without_credit_is_dismissed(start_broker):
+    broker = start_broker()
     _, client = broker.host("cpu:0"), broker.client()
     broker.submit(client, 1)
     for _ in range(5 * protocol.WINDOW_BYTES // protocol.CHUNK_BYTES):
@@ -178,8 +177,8 @@ def test_a_client_that_sends_without_credit_is_dismissed(stage):
         client.expect(protocol.DONE)
 
 
-def test_a_client_far_behind_with_its_results_gets_no_device_until_it_reads(stage, until):
-    broker = stage()
+def test_a_client_far_behind_with_its_results_gets_no_device_until_it_reads(start_broker, until):
+    broker = start_broker()
     (_, worker), slow, other = broker.host("cpu:0"), broker.client(), broker.client()
     for id in range(100):
         broker.submit(slow, id)
@@ -194,9 +193,9 @@ def test_a_client_far_behind_with_its_results_gets_no_device_until_it_reads(stag
     assert worker.expect(protocol.RUN)[3] == 100 - left
 
 
-def test_a_request_waits_for_devices_that_are_expected(stage):
+def test_a_request_waits_for_devices_that_are_expected(start_broker):
     pending_jobs = [1]
-    broker = stage(expecting=lambda: bool(pending_jobs))
+    broker = start_broker(expecting=lambda: bool(pending_jobs))
     client = broker.client()
     broker.submit(client, 1, "cuda")
     broker.submit(client, 2, "npu")
@@ -207,16 +206,16 @@ def test_a_request_waits_for_devices_that_are_expected(stage):
     assert failure(client) == (2, "no_device", "no device matches 'npu': the devices are host/cuda:3")
 
 
-def test_a_card_takes_only_one_worker(stage):
-    broker = stage()
+def test_a_card_takes_only_one_worker(start_broker):
+    broker = start_broker()
     broker.host("cuda:0")
     with pytest.raises(Lost, match="host/cuda:0 already has a worker"):
         broker.host("cuda:0")
     broker.host("cuda:0", name="other")
 
 
-def test_what_a_dying_worker_sent_arrives_before_the_news_of_its_death(stage):
-    broker = stage()
+def test_what_a_dying_worker_sent_arrives_before_the_news_of_its_death(start_broker):
+    broker = start_broker()
     (supervisor, worker), client = broker.host("cpu:0"), broker.client()
     broker.submit(client, 1)
     ticket = worker.expect(protocol.RUN)[1]
@@ -226,8 +225,8 @@ def test_what_a_dying_worker_sent_arrives_before_the_news_of_its_death(stage):
     assert failure(client)[1] == "crashed"
 
 
-def test_the_time_that_a_payload_travels_does_not_count_against_the_timeout(stage):
-    broker = stage()
+def test_the_time_that_a_payload_travels_does_not_count_against_the_timeout(start_broker):
+    broker = start_broker()
     (_, worker), client = broker.host("cpu:0"), broker.client()
     client.send((protocol.SUBMIT, 1, "", "", 0.3, False, 0, b""))
     ticket = worker.expect(protocol.RUN)[1]

@@ -20,7 +20,7 @@ _MOST_CLIENTS = 8
 _MOST_CONTEXTS = 256
 
 
-class Stage(ABC):
+class Environment(ABC):
     modules: UserModules
     """Those of the client whose request it was last set for."""
 
@@ -73,7 +73,7 @@ class Stage(ABC):
         modules.enter(digest, context, lasting=False)
 
 
-class ProcessStage(Stage):
+class ProcessEnvironment(Environment):
     """It stays up if a request leaves it as it found it, since the next often has the same context."""
 
     def __init__(self, scratch: Path, isolation: Isolation) -> None:
@@ -147,14 +147,14 @@ class ProcessStage(Stage):
         self._undo_takeovers()
 
 
-class ThreadStage(Stage):
+class ThreadEnvironment(Environment):
     """For a worker in someone else's process: it only makes modules importable.
 
     All such workers share `sys.modules`, so nothing is taken out of it while any of them runs a request.
     """
 
     _lock: ClassVar = threading.Lock()
-    _running: ClassVar[dict[Stage, None]] = {}
+    _running: ClassVar[dict[Environment, None]] = {}
     _entered: ClassVar[dict[UserModules, None]] = {}
 
     def set(self, client: int, header: bytes) -> tuple[Context, int]:

@@ -17,7 +17,7 @@ from opscope.broker.shm.segments import Mappings
 from opscope.broker.transport.connection import RETRY_SECONDS, Connection, Lost
 from opscope.worker.crash_log import CrashLog
 from opscope.worker.devices import Device
-from opscope.worker.execution.request_io import Channel
+from opscope.worker.execution.request_io import RequestIO
 from opscope.worker.execution.runner import Runner
 from opscope.worker.launch import WorkerConfig
 
@@ -26,59 +26,59 @@ _IDLE_SECONDS = 1.5  # The broker pings more often, so only a lost connection is
 log = logging.getLogger("opscope.worker")
 
 
-def serve(orders: WorkerConfig, stop: threading.Event | None = None) -> int:
+def serve(config: WorkerConfig, stop: threading.Event | None = None) -> int:
     """Gives an exit status, if it ends at all. With `stop`, it is on a thread of someone else's process."""
-    logbook = CrashLog(orders.logbook)
+    crash_log = CrashLog(config.crash_log)
     if stop is None:
-        os.set_inheritable(logbook.descriptor, False)
-        faulthandler.enable(logbook.descriptor)
+        os.set_inheritable(crash_log.descriptor, False)
+        faulthandler.enable(crash_log.descriptor)
     try:
-        runner = Runner(Device(*orders.device), Path(orders.scratch), orders.init, isolated=stop is None)
+        runner = Runner(Device(*config.device), Path(config.scratch), config.init, isolated=stop is None)
         if stop is None:
             log_to(runner.log)
-        _Worker(orders, runner, logbook, stop or threading.Event()).serve()
+        _Worker(config, runner, crash_log, stop or threading.Event()).serve()
     except BaseException as error:
-        logbook.write(Runner.describe(error)[2])
+        crash_log.write(Runner.describe(error)[2])
         return 1
     return 0
 
 
 class _Worker:
     def __init__(
-        self, orders: WorkerConfig, runner: Runner, logbook: CrashLog, stop: threading.Event
+        self, config: WorkerConfig, runner: Runner, crash_log: CrashLog, stop: threading.Event
     ) -> None:
-        self._orders = orders
+        self._config = config
         self._runner = runner
-        self._logbook = logbook
+        self._crash_log = crash_log
         self._stop = stop
         self._pid = os.getpid()
         self._used = False
         self._mappings = Mappings()
-        self._put_aside: deque[list[Any]] = deque()
+        self._deferred: deque[list[Any]] = deque()
 
     def serve(self) -> None:
-        orders = self._orders
-        details = {"supervisor": orders.supervisor, "device": orders.device[0], "spawn": orders.spawn}
+        config = self._config
+        details = {"supervisor": config.supervisor, "device": config.device[0], "spawn": config.spawn}
         while not self._stop.is_set():
             try:
                 connection = Connection(
-                    orders.address, "worker", {**details, "pid": self._pid, "used": self._used}
+                    config.address, "worker", {**details, "pid": self._pid, "used": self._used}
                 )
             except (Lost, ValueError):  # A restarting broker may have no connection file for a while.
                 self._stop.wait(RETRY_SECONDS)
                 continue
             if not self._used:
-                self._logbook.note(0, busy=False)
+                self._crash_log.note(0, busy=False)
             with contextlib.closing(connection), contextlib.suppress(Lost):
                 self._serve_on(connection)
             # The next connection may number the clients anew.
             for client in list(self._runner.stored):
                 self._forget(client, None)
-            self._put_aside.clear()
+            self._deferred.clear()
 
     def _serve_on(self, connection: Connection) -> None:
         while not self._stop.is_set():
-            message = self._put_aside.popleft() if self._put_aside else connection.receive(_IDLE_SECONDS)
+            message = self._deferred.popleft() if self._deferred else connection.receive(_IDLE_SECONDS)
             if message and message[0] == protocol.RUN:
                 _, ticket, client, id, request = message
                 self._run(connection, ticket, client, id, request)
@@ -90,32 +90,32 @@ class _Worker:
                 self._forget(*message[1:])
 
     def _run(self, connection: Connection, ticket: int, client: int, id: int, request: bytes) -> None:
-        self._logbook.note(ticket, busy=True)
+        self._crash_log.note(ticket, busy=True)
         self._used = True
-        log.debug("request %d.%d starts on %s", client, id, self._orders.device[0])
-        channel = Channel(connection, self._mappings, ticket, client, self._put_aside.append)
+        log.debug("request %d.%d starts on %s", client, id, self._config.device[0])
+        request_io = RequestIO(connection, self._mappings, ticket, client, self._deferred.append)
         retire = False
         try:
-            outcome, form = payload.RETURNED, self._call(channel, client, request)
+            outcome, form = payload.RETURNED, self._call(request_io, client, request)
         except BaseException as error:
             self._end_if_forked(error.code if isinstance(error, SystemExit) else 1)
             longest = payload.inline_limit(connection.limits) // 3
             form = [protocol.shorten(text, longest) for text in self._runner.describe(error)]
             outcome = payload.RAISED
             if retire := self._runner.poisoned():
-                log.warning("request %d.%d left %s unusable", client, id, self._orders.device[0])
+                log.warning("request %d.%d left %s unusable", client, id, self._config.device[0])
         try:
-            channel.end(outcome, form, retire)
+            request_io.end(outcome, form, retire)
         finally:
-            self._logbook.note(ticket, busy=False)
+            self._crash_log.note(ticket, busy=False)
             self._runner.tidy()
 
-    def _call(self, channel: Channel, client: int, request: bytes) -> Any:
+    def _call(self, request_io: RequestIO, client: int, request: bytes) -> Any:
         """In a frame of its own, so that the arguments are unreachable once it has returned."""
-        header, buffers = channel.arguments(request)
-        result = self._runner.run(client, header, buffers, channel)
+        header, buffers = request_io.arguments(request)
+        result = self._runner.run(client, header, buffers, request_io)
         self._end_if_forked(0)
-        return channel.hand_over_result(result)
+        return request_io.hand_over_result(result)
 
     def _end_if_forked(self, status: str | int | None) -> None:
         """A job's forked child may come back here, where it would pass for the worker."""

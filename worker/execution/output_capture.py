@@ -24,14 +24,14 @@ Printed = Callable[[int, str], None]
 _NAMES = {1: "stdout", 2: "stderr"}
 _POLL_SECONDS = 0.2
 _CHUNK = 1 << 16
-_LAST_WORDS = 2000
+_TAIL_BYTES = 2000
 
 
-def last_words(scratch: Path) -> str:
+def stderr_tail(scratch: Path) -> str:
     """The end of what a worker that has died wrote to its stderr during its last request."""
     try:
         with (scratch / _NAMES[2]).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _LAST_WORDS))
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
             return file.read().decode(errors="replace").strip()
     except FileNotFoundError:
         return ""
@@ -108,7 +108,7 @@ class _Stream(io.RawIOBase):
             self.printed(self._number, text)
 
 
-class Printing:
+class OutputCapture:
     """Takes over this process's stdout and stderr. Between requests they lead where they did before."""
 
     def __init__(self, scratch: Path) -> None:
@@ -118,7 +118,7 @@ class Printing:
         self.log = open(self._error.original, "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
         sys.stdout = sys.__stdout__ = self._out.text  # type: ignore[misc]
         sys.stderr = sys.__stderr__ = self._error.text  # type: ignore[misc]
-        threading.Thread(target=self._poll, name="opscope-printing", daemon=True).start()
+        threading.Thread(target=self._poll, name="opscope-output", daemon=True).start()
 
     def begin(self, printed: Printed) -> None:
         self._out.printed = self._error.printed = printed

@@ -30,7 +30,7 @@ class Abandoned(BaseException):
     """Nobody waits for the request any more. Not an `Exception`, so that the job is unlikely to catch it."""
 
 
-class Channel:
+class RequestIO:
     """Any thread of the job may use it, one at a time."""
 
     _credit = protocol.WINDOW_BYTES
@@ -42,21 +42,19 @@ class Channel:
 
     def __init__(
         self, connection: Connection, mappings: Mappings, ticket: int, client: int,
-        put_aside: Callable[[list[Any]], None],
+        defer: Callable[[list[Any]], None],
     ) -> None:  # fmt: skip
-        """`put_aside` takes the messages that arrive meanwhile and are not about this request."""
+        """`defer` takes the messages that arrive meanwhile and are not about this request."""
         self._connection = connection
         self._mappings = mappings
         self._ticket = ticket
         self._client = client
-        self._put_aside = put_aside
+        self._defer = defer
         self._lock = threading.RLock()
         self._pid = os.getpid()
 
     def arguments(self, packed: bytes, key: int = payload.ARGUMENTS) -> tuple[bytes, Parts]:
         """A payload's header, and its buffers, which are writable."""
-        if packed.startswith(payload.BARE):
-            return packed[1:], ()
         if type(form := msgpack.unpackb(packed)) is list:
             return form[0], [*map(bytearray, form[1:])]
         header, *buffers = self._take(key, form)
@@ -111,8 +109,6 @@ class Channel:
     def hand_over_result(self, result: Encoded) -> Any:
         """The form in which the client gets `result`."""
         header, buffers = result
-        if not (buffers or self._arguments) and len(header) < payload.inline_limit(self._connection.limits):
-            return payload.BARE + header
         with self._lock:
             return self._hand_over([header, *buffers], "the result", last=True)
 
@@ -120,10 +116,9 @@ class Channel:
         """Sends the request's last message. After it, the connection is the request loop's again."""
         with self._lock:
             self._ended, self._ring = True, None
-            if type(form) is not bytes:
-                kept = self._arguments is not None and self._arguments() is not None
-                form = self._connection.pack((outcome, form, kept))
-            self._connection.send((protocol.RESULT, self._ticket, retire or self._abandoned, form))
+            kept = self._arguments is not None and self._arguments() is not None
+            answer = self._connection.pack((outcome, form, kept))
+            self._connection.send((protocol.RESULT, self._ticket, retire or self._abandoned, answer))
 
     def _open(self) -> bool:
         """A thread may outlive its job, and a forked child has the socket without being able to use it."""
@@ -251,7 +246,7 @@ class Channel:
         if message is None or message[0] in (protocol.PING, protocol.ECHO):
             return message
         if message[:2] != [protocol.PASS, self._ticket]:
-            self._put_aside(message)
+            self._defer(message)
             return None
         note = msgpack.unpackb(message[2])
         if note[0] == payload.CREDIT:

@@ -17,11 +17,11 @@ from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.libraries import is_opscope
 from opscope.hooks.serialization.codec import Encoded, decode, encode
 from opscope.worker.devices import Device
-from opscope.worker.execution.environment import ProcessStage, ThreadStage
+from opscope.worker.execution.environment import ProcessEnvironment, ThreadEnvironment
 from opscope.worker.execution.isolation import Isolation
-from opscope.worker.execution.output_capture import Printing
+from opscope.worker.execution.output_capture import OutputCapture
 from opscope.worker.execution.placement import place, placed_call
-from opscope.worker.execution.request_io import Channel
+from opscope.worker.execution.request_io import RequestIO
 from opscope.worker.jobs.base import Call, Job
 from opscope.worker.user_code import wire
 from opscope.worker.user_code.wire import Context
@@ -36,25 +36,27 @@ class Runner:
         self._device = device
         self.stored: dict[int, dict[int, Any]] = {}
         """For each client that has been served, the values that it has `put`, by key."""
-        self._printing = Printing(scratch) if isolated else None
-        self.log = self._printing.log if self._printing else sys.stderr
+        self._output = OutputCapture(scratch) if isolated else None
+        self.log = self._output.log if self._output else sys.stderr
         """The stderr that the process started with."""
         self._isolation = Isolation(device) if isolated else None
         try:
             if init:
                 self._run_init(os.path.abspath(init))
         finally:
-            if self._printing:
-                self._printing.end()
-        self._stage = ProcessStage(scratch, self._isolation) if self._isolation else ThreadStage(scratch)
+            if self._output:
+                self._output.end()
+        self._environment = (
+            ProcessEnvironment(scratch, self._isolation) if self._isolation else ThreadEnvironment(scratch)
+        )
 
-    def run(self, client: int, header: bytes, buffers: Sequence[Any], channel: Channel) -> Encoded:
+    def run(self, client: int, header: bytes, buffers: Sequence[Any], request_io: RequestIO) -> Encoded:
         """The encoded result. It may share memory with the job's tensors, so send it before `tidy`."""
         if client not in self.stored:
             self.stored[client] = {}
-        context, start = self._stage.set(client, header)
-        if self._printing:
-            self._printing.begin(channel.printed)
+        context, start = self._environment.set(client, header)
+        if self._output:
+            self._output.begin(request_io.printed)
         try:
             if header.startswith(wire.ENCODED, start):
                 args, kwargs = decode(header[start + 1 :], buffers), {}
@@ -64,23 +66,23 @@ class Runner:
                 call = self._call(context, None, tuple(args), kwargs)
                 result = call.function(*call.args, **call.kwargs)
             else:
-                result = self._run_job(client, context, header[start:], buffers, channel)
+                result = self._run_job(client, context, header[start:], buffers, request_io)
             if (local_name := self._device.local_name) != "cpu":
                 for runtime in self._runtimes():  # So that a kernel's failure is this request's.
                     runtime.synchronize(local_name)
             return encode(result)
         finally:
-            if self._printing:
-                self._printing.end()
+            if self._output:
+                self._output.end()
 
     def tidy(self) -> None:
         """Undoes what the last request did to the process."""
-        self._stage.tidy()
+        self._environment.tidy()
 
     def forget(self, client: int) -> None:
         """Frees the values and the modules of a client that has left."""
         self.stored.pop(client, None)
-        self._stage.forget(client)
+        self._environment.forget(client)
 
     def poisoned(self) -> bool:
         """Whether an error has left the device unusable by this process."""
@@ -105,9 +107,9 @@ class Runner:
             sys.path.remove(os.path.dirname(path))
 
     def _run_job(
-        self, client: int, context: Context, data: bytes, buffers: Sequence[Any], channel: Channel
+        self, client: int, context: Context, data: bytes, buffers: Sequence[Any], request_io: RequestIO
     ) -> Any:
-        wire.find_stored.set(lambda key: self._find_stored(self.stored[client], key, channel))
+        wire.find_stored.set(lambda key: self._find_stored(self.stored[client], key, request_io))
         pickles = wire.unpickler(data, buffers, context.python)
         kind, settings = pickles.load()
         job = Job(
@@ -115,16 +117,16 @@ class Runner:
             self._device.local_name,
             settings,
             load=lambda: self._call(context, *pickles.load()),
-            emit=lambda value: channel.emit(encode(value, "event")),
-            stream=channel.stream,
+            emit=lambda value: request_io.emit(encode(value, "event")),
+            stream=request_io.stream,
         )
         return _job_kind(kind)(job)
 
-    def _find_stored(self, values: dict[int, Any], key: int, channel: Channel) -> Any:
+    def _find_stored(self, values: dict[int, Any], key: int, request_io: RequestIO) -> Any:
         """What `Packer.pack_value` packed, on the device."""
         if key not in values:
-            header, buffers = channel.fetch(key)
-            context, start = self._stage.add(header)
+            header, buffers = request_io.fetch(key)
+            context, start = self._environment.add(header)
             value = wire.unpickler(header[start:], buffers, context.python).load()
             device = self._device.local_name
             values[key] = value if device == "cpu" else place(value, device, {})
@@ -134,12 +136,12 @@ class Runner:
         return self._isolation.runtimes.values() if self._isolation else ()
 
     def _call(self, context: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        modules = self._stage.modules
+        modules = self._environment.modules
         if context.target and (function := modules.targets.get(context.target)) is None:
             function = wire.unpickler(context.target, (), context.python).load()
             modules.targets[context.target] = function
         if modules.imported:
-            self._stage.note_imports()
+            self._environment.note_imports()
         return placed_call(function, args, kwargs, self._device.local_name)
 
 

@@ -1,8 +1,8 @@
 """The parent of a worker's process. However the worker ends, this leaves none of its descendants alive.
 
-A worker cannot do that itself: it may be killed, or stuck in a kernel. So a keeper adopts the orphans of
-the worker's jobs, and kills them all when the worker has died or the keeper's standard input is closed. That
-happens when the supervisor wants the worker stopped, and when the supervisor dies.
+A worker cannot do that itself: it may be killed, or stuck in a kernel. So this process is a subreaper: it
+adopts the orphans of the worker's jobs. It kills them all when the worker has died or its own standard input
+is closed, which happens when the supervisor wants the worker stopped, and when the supervisor dies.
 """
 
 from __future__ import annotations
@@ -24,28 +24,28 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def main() -> None:
-    orders = WorkerConfig(**json.loads(sys.argv.pop()))
+    config = WorkerConfig(**json.loads(sys.argv.pop()))
     adopt_orphans()
-    keeper = os.getpid()
+    subreaper = os.getpid()
     # This process has no thread, socket or framework yet, so the fork is as clean as a new interpreter.
     if worker := os.fork():
         exit_code, asked = _watch(worker)
-        CrashLog(orders.logbook).note_end(exit_code, asked)
+        CrashLog(config.crash_log).note_end(exit_code, asked)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
             kill_children()
-        if asked:  # Otherwise the supervisor still wants the worker's last words.
-            shutil.rmtree(orders.scratch, ignore_errors=True)
+        if asked:  # Otherwise the supervisor still wants the end of the worker's stderr.
+            shutil.rmtree(config.scratch, ignore_errors=True)
         os._exit(0)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() == keeper:
-        os.setpgid(0, 0)  # A job that signals its own group must not hit the keeper.
+    if os.getppid() == subreaper:
+        os.setpgid(0, 0)  # A job that signals its own group must not hit the subreaper.
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         with lasting_imports():
             from opscope.worker.execution.loop import serve
 
-        os._exit(serve(orders))
+        os._exit(serve(config))
 
 
 def adopt_orphans() -> None:

@@ -23,7 +23,7 @@ from opscope.worker.crash_log import CrashLog
 from opscope.worker.devices import Device
 from opscope.worker.launch import WorkerConfig
 from opscope.worker.supervision.subreaper import adopt_orphans
-from opscope.worker.supervision.worker_process import End, ProcessSpawn, Spawn, ThreadSpawn
+from opscope.worker.supervision.worker_process import WorkerExit, WorkerHandle, WorkerProcess, WorkerThread
 
 _TICK_SECONDS = 0.1
 _IDLE_SECONDS = 1.0
@@ -35,19 +35,20 @@ log = logging.getLogger("opscope.worker")
 
 
 @dataclass(slots=True)
-class _Seat:
+class _Slot:
     """A device, and the worker that it has or is about to get."""
 
     device: Device
-    spawn: Spawn | None = None
-    number: int = 0
+    worker: WorkerHandle | None = None
+    spawn: int = 0
+    """Counts the device's workers."""
     stopped: bool = False
     failed_starts: int = 0
     start_at: float = 0.0
     """When its worker started, or the next one may."""
     overdue: bool = False
     last_ticket: int = 0
-    last_end: End | None = None
+    last_end: WorkerExit | None = None
 
 
 class Supervisor:
@@ -68,7 +69,7 @@ class Supervisor:
         self._host = host or socket.gethostname()
         self._threads = threads
         self._id = os.urandom(16).hex()
-        self._seats = {device.name: _Seat(device) for device in devices}
+        self._slots = {device.name: _Slot(device) for device in devices}
         self._connection: Connection | None = None
         self._joined_at = 0.0
         self._leaving = self._stopping = False
@@ -78,27 +79,27 @@ class Supervisor:
 
         On SIGTERM it lets the running requests finish. On SIGINT, or a second SIGTERM, it stops at once.
         """
-        bell, rope = socket.socketpair()
-        rope.setblocking(False)
+        wake_r, wake_w = socket.socketpair()
+        wake_w.setblocking(False)
         if not self._threads:
             adopt_orphans()
-            signal.set_wakeup_fd(rope.fileno(), warn_on_full_buffer=False)
+            signal.set_wakeup_fd(wake_w.fileno(), warn_on_full_buffer=False)
             signal.signal(signal.SIGCHLD, lambda *_: None)
             signal.signal(signal.SIGTERM, lambda *_: self.stop() if self._leaving else self.leave())
             signal.signal(signal.SIGINT, lambda *_: self.stop())
         pause, complaint = RETRY_SECONDS / 2, ""
         try:
             while not self._stopping and not self._leaving:
-                self._tend()
+                self._check_workers()
                 try:
                     self._connection = self._join()
                     pause, complaint = RETRY_SECONDS / 2, ""
-                    self._serve_on(self._connection, bell)
+                    self._serve_on(self._connection, wake_r)
                 except (Lost, ValueError) as error:  # A restarting broker may have no connection file.
                     if str(error) != complaint and pause >= _LONGEST_RETRY:
                         log.warning("%s; still trying", complaint := str(error))
                     self._disconnect()
-                    self._tend()
+                    self._check_workers()
                     time.sleep(pause)
                     pause = min(1.5 * pause, _LONGEST_RETRY)
         finally:
@@ -106,8 +107,8 @@ class Supervisor:
             self._disconnect()
             if not self._threads:
                 signal.set_wakeup_fd(-1)
-            bell.close()
-            rope.close()
+            wake_r.close()
+            wake_w.close()
 
     def leave(self) -> None:
         self._leaving = True
@@ -119,94 +120,95 @@ class Supervisor:
         details = {
             "id": self._id,
             "host": self._host,
-            "devices": [*self._seats],
+            "devices": [*self._slots],
             "killable": not self._threads,
         }
         connection = Connection(self._address, "supervisor", details)
         self._joined_at = time.monotonic()
-        log.info("joined the broker at %s with %s", connection.endpoint, ", ".join(self._seats))
+        log.info("joined the broker at %s with %s", connection.endpoint, ", ".join(self._slots))
         return connection
 
-    def _serve_on(self, connection: Connection, bell: socket.socket) -> None:
-        for seat in self._seats.values():
-            if seat.spawn is None:
-                self._report(seat)
+    def _serve_on(self, connection: Connection, wake_r: socket.socket) -> None:
+        for slot in self._slots.values():
+            if slot.worker is None:
+                self._report(slot)
         said_leaving = False
-        while not self._stopping and (not self._leaving or any(seat.spawn for seat in self._seats.values())):
+        while not self._stopping and (not self._leaving or any(slot.worker for slot in self._slots.values())):
             if self._leaving and not said_leaving:
                 log.info("leaving once the running requests have ended")
                 connection.send((protocol.LEAVING,))
                 said_leaving = True
-            timed = self._threads or not all(seat.spawn for seat in self._seats.values())
-            if connection.wait(bell.fileno(), _TICK_SECONDS if timed else _IDLE_SECONDS):
-                bell.recv(256)
+            timed = self._threads or not all(slot.worker for slot in self._slots.values())
+            if connection.wait(wake_r.fileno(), _TICK_SECONDS if timed else _IDLE_SECONDS):
+                wake_r.recv(256)
             message = connection.receive(0)
             if message and message[0] == protocol.STOP:
-                _, name, number = message
-                if number in (self._seats[name].number, protocol.ANY_SPAWN):
-                    self._stop(self._seats[name])
-            self._tend()
+                _, name, spawn = message
+                if spawn in (self._slots[name].spawn, protocol.ANY_SPAWN):
+                    self._stop(self._slots[name])
+            self._check_workers()
 
-    def _tend(self) -> None:
-        for seat in self._seats.values():
-            if seat.spawn is None:
-                if not self._leaving and time.monotonic() >= seat.start_at:
-                    self._start(seat)
-            elif (exit_code := seat.spawn.wait(0)) is not None:
-                seat.last_ticket, joined, _ = seat.spawn.logbook.progress()
+    def _check_workers(self) -> None:
+        for slot in self._slots.values():
+            if slot.worker is None:
+                if not self._leaving and time.monotonic() >= slot.start_at:
+                    self._start(slot)
+            elif (exit_code := slot.worker.wait(0)) is not None:
+                slot.last_ticket, joined, _ = slot.worker.crash_log.progress()
                 # One that joins and then dies by itself, unused, is no better than one that never joins.
-                failed = not joined or (not seat.last_ticket and exit_code != -signal.SIGKILL)
-                end = seat.spawn.bury(exit_code)
-                if seat.overdue:
+                failed = not joined or (not slot.last_ticket and exit_code != -signal.SIGKILL)
+                end = slot.worker.reap(exit_code)
+                if slot.overdue:
                     end = end._replace(cause=f"took more seconds than {variable('start_seconds')} allows")
-                self._ended(seat, end, failed_start=seat.overdue or (failed and not seat.stopped))
+                self._ended(slot, end, failed_start=slot.overdue or (failed and not slot.stopped))
             else:
-                self._watch(seat, seat.spawn)
+                self._watch(slot, slot.worker)
 
-    def _watch(self, seat: _Seat, spawn: Spawn) -> None:
-        ticket, joined, busy = spawn.logbook.progress()
+    def _watch(self, slot: _Slot, worker: WorkerHandle) -> None:
+        ticket, joined, busy = worker.crash_log.progress()
         if self._connection and not joined:
-            waited = time.monotonic() - max(seat.start_at, self._joined_at)
-            seat.overdue = waited > self._connection.limits.start_seconds
-        if seat.overdue or (busy and (self._connection is None or ticket < self._connection.first_ticket)):
-            self._stop(seat)
+            waited = time.monotonic() - max(slot.start_at, self._joined_at)
+            slot.overdue = waited > self._connection.limits.start_seconds
+        if slot.overdue or (busy and (self._connection is None or ticket < self._connection.first_ticket)):
+            self._stop(slot)
 
-    def _start(self, seat: _Seat) -> None:
-        seat.number, seat.start_at, seat.overdue = seat.number + 1, time.monotonic(), False
+    def _start(self, slot: _Slot) -> None:
+        slot.spawn, slot.start_at, slot.overdue = slot.spawn + 1, time.monotonic(), False
         try:
             with contextlib.ExitStack() as undo:
                 scratch = tempfile.mkdtemp(prefix="opscope-worker-")
                 undo.callback(os.rmdir, scratch)
-                logbook = undo.enter_context(contextlib.closing(CrashLog())).descriptor
-                orders = WorkerConfig(
-                    self._address, self._id, seat.device, seat.number, self._init, scratch, logbook
+                crash_log = undo.enter_context(contextlib.closing(CrashLog())).descriptor
+                config = WorkerConfig(
+                    self._address, self._id, slot.device, slot.spawn, self._init, scratch, crash_log
                 )
-                seat.spawn = (ThreadSpawn if self._threads else ProcessSpawn)(orders)
+                slot.worker = (WorkerThread if self._threads else WorkerProcess)(config)
                 undo.pop_all()
         except OSError as error:
-            self._ended(seat, End(f"could not be started: {error}"), failed_start=True)
+            self._ended(slot, WorkerExit(f"could not be started: {error}"), failed_start=True)
 
-    def _stop(self, seat: _Seat) -> None:
-        if seat.spawn:
-            seat.stopped = True
-            seat.spawn.stop()
+    def _stop(self, slot: _Slot) -> None:
+        if slot.worker:
+            slot.stopped = True
+            slot.worker.stop()
 
-    def _ended(self, seat: _Seat, end: End, failed_start: bool) -> None:
-        seat.failed_starts = seat.failed_starts + 1 if failed_start else 0
-        backoff = min(_FIRST_BACKOFF * 2 ** min(seat.failed_starts - 1, 10), _LONGEST_BACKOFF)
-        seat.start_at = time.monotonic() + backoff if failed_start else 0.0
-        if failed_start or not seat.stopped:
-            log.warning("the worker of %s %s%s", seat.device.name, end.cause, " at start" * failed_start)
-        seat.spawn, seat.stopped, seat.last_end = None, False, end
-        self._report(seat)
+    def _ended(self, slot: _Slot, end: WorkerExit, failed_start: bool) -> None:
+        slot.failed_starts = slot.failed_starts + 1 if failed_start else 0
+        backoff = min(_FIRST_BACKOFF * 2 ** min(slot.failed_starts - 1, 10), _LONGEST_BACKOFF)
+        slot.start_at = time.monotonic() + backoff if failed_start else 0.0
+        if failed_start or not slot.stopped:
+            when = " at start" if failed_start else ""
+            log.warning("the worker of %s %s%s", slot.device.name, end.cause, when)
+        slot.worker, slot.stopped, slot.last_end = None, False, end
+        self._report(slot)
         if not failed_start and not self._leaving:
-            self._start(seat)
+            self._start(slot)
 
-    def _report(self, seat: _Seat) -> None:
-        if self._connection and (end := seat.last_end):
+    def _report(self, slot: _Slot) -> None:
+        if self._connection and (end := slot.last_end):
             text = protocol.shorten(end.traceback, self._connection.limits.header_bytes // 2)
-            details = {**end._asdict(), "traceback": text, "failed_starts": seat.failed_starts}
-            self._connection.send((protocol.EXITED, seat.device.name, seat.number, seat.last_ticket, details))
+            details = {**end._asdict(), "traceback": text, "failed_starts": slot.failed_starts}
+            self._connection.send((protocol.EXITED, slot.device.name, slot.spawn, slot.last_ticket, details))
 
     def _disconnect(self) -> None:
         if self._connection:
@@ -214,12 +216,12 @@ class Supervisor:
             self._connection = None
 
     def _stop_workers(self) -> None:
-        spawns = [seat.spawn for seat in self._seats.values() if seat.spawn]
-        for spawn in spawns:
-            spawn.stop()
+        workers = [slot.worker for slot in self._slots.values() if slot.worker]
+        for worker in workers:
+            worker.stop()
         if self._threads:
             self._disconnect()  # The broker then dismisses the workers, which wakes them.
         deadline = time.monotonic() + _STOP_SECONDS
-        for spawn in spawns:
-            if (exit_code := spawn.wait(max(0.01, deadline - time.monotonic()))) is not None:
-                spawn.bury(exit_code)
+        for worker in workers:
+            if (exit_code := worker.wait(max(0.01, deadline - time.monotonic()))) is not None:
+                worker.reap(exit_code)

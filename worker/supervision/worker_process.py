@@ -14,14 +14,14 @@ from typing import ClassVar, NamedTuple
 
 from opscope.worker.crash_log import CrashLog
 from opscope.worker.devices import Device
-from opscope.worker.execution.output_capture import last_words
+from opscope.worker.execution.output_capture import stderr_tail
 from opscope.worker.launch import WorkerConfig, python_command
 from opscope.worker.supervision.subreaper import kill_children
 
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 
-class End(NamedTuple):
+class WorkerExit(NamedTuple):
     """How a worker ended. `cause` completes the words "the worker"."""
 
     cause: str
@@ -30,10 +30,10 @@ class End(NamedTuple):
     exit_code: int = 0
 
 
-class Spawn(ABC):
-    def __init__(self, orders: WorkerConfig) -> None:
-        self.logbook = CrashLog(orders.logbook)
-        self._scratch = Path(orders.scratch)
+class WorkerHandle(ABC):
+    def __init__(self, config: WorkerConfig) -> None:
+        self.crash_log = CrashLog(config.crash_log)
+        self._scratch = Path(config.scratch)
 
     @abstractmethod
     def stop(self) -> None:
@@ -43,22 +43,22 @@ class Spawn(ABC):
     def wait(self, timeout: float) -> int | None:
         """The exit code, negative for a signal. None while anything of the worker is alive."""
 
-    def bury(self, exit_code: int) -> End:
+    def reap(self, exit_code: int) -> WorkerExit:
         """Frees what the dead worker had, and says how it ended."""
         told, stopped = (
-            [_users_stack(self.logbook.text()), last_words(self._scratch)],
-            self.logbook.was_stopped(),
+            [_users_stack(self.crash_log.text()), stderr_tail(self._scratch)],
+            self.crash_log.was_stopped(),
         )
-        self.logbook.close()
+        self.crash_log.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
         traceback = "\n\n".join(filter(None, (text.strip() for text in told)))
         if exit_code >= 0:
-            return End(f"exited with status {exit_code}", traceback, exit_code=exit_code)
+            return WorkerExit(f"exited with status {exit_code}", traceback, exit_code=exit_code)
         name = _SIGNAL_NAMES.get(-exit_code, f"signal {-exit_code}")
         if stopped and name == "SIGKILL":
-            return End("was stopped, having lost its connection,", traceback, signal=name)
+            return WorkerExit("was stopped, having lost its connection,", traceback, signal=name)
         hint = " (which the kernel sends when memory runs out)" if name == "SIGKILL" else ""
-        return End(f"was killed by {name}{hint}", traceback, signal=name)
+        return WorkerExit(f"was killed by {name}{hint}", traceback, signal=name)
 
 
 def _users_stack(dump: str) -> str:
@@ -73,51 +73,51 @@ def _users_stack(dump: str) -> str:
     return "\n".join(line for line in lines if not line.startswith(ours))
 
 
-class ProcessSpawn(Spawn):
-    _keepers: ClassVar[set[int]] = set()
+class WorkerProcess(WorkerHandle):
+    _subreapers: ClassVar[set[int]] = set()
     """The pids of all that this process has started and not yet reaped."""
 
-    def __init__(self, orders: WorkerConfig) -> None:
-        super().__init__(orders)
-        self._keeper = subprocess.Popen(
-            [*python_command("opscope.worker.supervision.subreaper"), json.dumps(orders._asdict())],
+    def __init__(self, config: WorkerConfig) -> None:
+        super().__init__(config)
+        self._subreaper = subprocess.Popen(
+            [*python_command("opscope.worker.supervision.subreaper"), json.dumps(config._asdict())],
             stdin=subprocess.PIPE,
-            env={**os.environ, **Device(*orders.device).environment},
-            pass_fds=[orders.logbook],
+            env={**os.environ, **Device(*config.device).environment},
+            pass_fds=[config.crash_log],
             start_new_session=True,
         )
-        self._keepers.add(self._keeper.pid)
+        self._subreapers.add(self._subreaper.pid)
 
     def stop(self) -> None:
-        assert self._keeper.stdin
-        self._keeper.stdin.close()
+        assert self._subreaper.stdin
+        self._subreaper.stdin.close()
 
     def wait(self, timeout: float) -> int | None:
         try:
-            own_code = self._keeper.wait(timeout) if timeout else self._keeper.poll()
+            own_code = self._subreaper.wait(timeout) if timeout else self._subreaper.poll()
         except subprocess.TimeoutExpired:
             return None
         if own_code is None:
             return None
         self.stop()
-        self._keepers.discard(self._keeper.pid)
-        if own_code:  # The keeper itself was killed, so what it kept has come to the supervisor.
-            kill_children(spare=lambda pid: pid in self._keepers or os.getsid(pid) == os.getsid(0))
-        worker_code = self.logbook.exit_code()
+        self._subreapers.discard(self._subreaper.pid)
+        if own_code:  # The subreaper itself was killed, so its children have come to the supervisor.
+            kill_children(spare=lambda pid: pid in self._subreapers or os.getsid(pid) == os.getsid(0))
+        worker_code = self.crash_log.exit_code()
         return own_code if worker_code is None else worker_code
 
 
-class ThreadSpawn(Spawn):
+class WorkerThread(WorkerHandle):
     """For an inproc cluster. It stops only between requests."""
 
-    def __init__(self, orders: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig) -> None:
         from opscope.worker.execution.loop import serve
 
-        super().__init__(orders)
+        super().__init__(config)
         self._stop = threading.Event()
         self._codes: list[int] = []
         self._thread = threading.Thread(
-            target=lambda: self._codes.append(serve(orders, self._stop)), name="opscope-worker", daemon=True
+            target=lambda: self._codes.append(serve(config, self._stop)), name="opscope-worker", daemon=True
         )
         self._thread.start()
 

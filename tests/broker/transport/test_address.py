@@ -47,17 +47,17 @@ def test_an_address_that_cannot_work_says_what_to_give(address, reason):
         resolve(address)
 
 
-def test_a_long_tmpdir_still_gives_a_socket(stage, tmp_path, monkeypatch):
+def test_a_long_tmpdir_still_gives_a_socket(start_broker, tmp_path, monkeypatch):
     (folder := tmp_path / ("long" * 30)).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    broker = stage(ipc_endpoint())
+    broker = start_broker(ipc_endpoint())
     assert broker.status(broker.client())["clients"] == 1
     with pytest.raises(ValueError, match="longer than"):
         Broker([f"ipc://{folder}/broker"])
 
 
-def test_a_second_broker_does_not_steal_the_socket(stage):
-    broker = stage(ipc_endpoint())
+def test_a_second_broker_does_not_steal_the_socket(start_broker):
+    broker = start_broker(ipc_endpoint())
     with pytest.raises(OSError, match="in use"):
         Broker([broker.address])
     assert broker.status(broker.client())["clients"] == 1

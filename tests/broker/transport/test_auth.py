@@ -8,8 +8,7 @@ from opscope.broker import protocol
 from opscope.broker.server import Broker
 from opscope.broker.transport.address import Address, ipc_endpoint
 from opscope.broker.transport.auth import Keyring
-from opscope.broker.transport.connection import Lost, Rejected
-from opscope.broker.transport.zmq_link import shared_context
+from opscope.broker.transport.connection import Lost, Rejected, shared_context
 from opscope.client import Client, OpscopeError
 
 
@@ -19,8 +18,8 @@ def keyring(tmp_path):
 
 
 @pytest.fixture
-def broker(stage, keyring):
-    return stage("tcp://127.0.0.1:*", ipc_endpoint(), keyring=keyring)
+def broker(start_broker, keyring):
+    return start_broker("tcp://127.0.0.1:*", ipc_endpoint(), keyring=keyring)
 
 
 @pytest.fixture

@@ -123,7 +123,7 @@ def test_a_cancel_frees_a_device_that_is_stuck_in_c(client, trouble, tmp_path, u
 
 def test_a_cancelled_request_that_ends_at_once_spares_its_worker(client, gates):
     gate = gates(client).reached()
-    gate.future.cancel()
+    gate.future.withdraw()
     gate.open()
     assert [client.run(os.getpid)] == gate.runs()
 
@@ -190,7 +190,7 @@ def test_a_fresh_request_has_a_process_to_itself(client):
     assert fresh.result()[1].all()
 
 
-@pytest.mark.parametrize("victim", ["worker", "keeper"])
+@pytest.mark.parametrize("victim", ["worker", "subreaper"])
 def test_kill_9_leaves_none_of_a_jobs_children(client, trouble, tmp_path, until, victim):
     future = client.submit(trouble("start_children"), str(tmp_path / "pids"), True)
     until((tmp_path / "pids").exists)
