@@ -13,8 +13,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from opscope.hooks.frameworks.tensors import Tensors
-from opscope.hooks.ops.record import TensorEntry
 from opscope.hooks.tensors.layout import Layout
+
+Location = tuple[Layout, int, str, bool]
+"""A tensor's layout, address, device and `requires_grad`. Not a named tuple, which is slow to make."""
 
 
 class Unreadable(Exception):
@@ -33,9 +35,9 @@ class TensorReader:
         except ValueError:
             raise Unreadable(type(tensor).__name__) from None
 
-    def locate(self, tensor: Any) -> tuple[TensorEntry, Layout | None, int]:
-        """Its entry and, if its elements simply lie in its device's memory, their layout and address."""
-        return self.tensors.describe(tensor), None, 0
+    def locate(self, tensor: Any) -> Location | None:
+        """Where its elements are, if they simply lie in memory. They are then read with no array made."""
+        return None
 
     def storage(self, tensor: Any) -> Any:
         """An object that all views of the tensor's memory have in common, and that lives as long as it."""

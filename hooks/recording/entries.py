@@ -25,6 +25,7 @@ from opscope.hooks.tensors.layout import Layout, memory_at, memory_order
 from opscope.hooks.tensors.summary import Summary
 
 _REMEMBERED = 1 << 14
+_new = object.__new__
 
 ReadCache = dict[int, tuple[TensorEntry, Layout]]
 """The tensors that have been read, by address, while all of them have lived and no kernel has run."""
@@ -50,20 +51,30 @@ class EntryMaker:
         ids: tuple[int, ...],
     ) -> TensorEntry:
         """An entry for `tensor` as it is now. What is in `cache` is not read again."""
-        entry, layout, address = reader.locate(tensor)
-        entry.producer, entry.producer_ids = producer, ids
-        if layout is not None:
+        place = reader.locate(tensor)
+        if place is None:
+            layout, entry = None, reader.tensors.describe(tensor)
+            entry.producer, entry.producer_ids = producer, ids
+        else:
+            layout, address, device, requires_grad = place
+            entry = _new(TensorEntry)  # The constructor is slow, and this runs for every tensor.
+            entry.shape, entry.strides, entry.dtype, walk, span = layout
+            entry.device, entry.requires_grad = device, requires_grad
+            entry.producer, entry.producer_ids = producer, ids
+            entry.summary_source = entry.value_source = None
             if address in cache:
                 _reuse(entry, layout, *cache[address])
             cache[address] = entry, layout
+            if device == "cpu":
+                if self._in_one_pass and entry.summary_source is None:
+                    entry.summary_source = self._in_one_pass(address, walk)
+                if self._values:
+                    if span and entry.value_source is None:
+                        entry.value_source = self._keep(entry.dtype, memory_at(address)[:span])
+                elif entry.summary_source is not None:
+                    return entry
         if entry.device != "cpu":
-            if self._read_on_device(reader, tensor, entry, layout):
-                return entry
-        elif layout is not None:
-            if self._values and layout.span and entry.value_source is None:
-                entry.value_source = self._keep(entry.dtype, memory_at(address)[: layout.span])
-            if self._in_one_pass and entry.summary_source is None:
-                entry.summary_source = self._in_one_pass(address, layout.walk)
+            self._read_on_device(reader, tensor, entry, layout)
         if (self._summaries and entry.summary_source is None) or (
             self._values and entry.value_source is None
         ):
@@ -99,7 +110,7 @@ class EntryMaker:
 
     def _read_on_device(
         self, reader: TensorReader, tensor: Any, entry: TensorEntry, layout: Layout | None
-    ) -> bool:
+    ) -> None:
         if entry.device != "meta":
             self.accelerator = entry.device
         if self._summaries and entry.summary_source is None:
@@ -108,7 +119,6 @@ class EntryMaker:
             self.pending_copies.expect_too(entry)
         elif self._values and entry.value_source is None and (wait := reader.copy_from_device(tensor)):
             self.pending_copies.expect(entry, wait)
-        return bool(entry.summary_source or entry.value_source)
 
 
 def _reuse(entry: TensorEntry, layout: Layout, earlier: TensorEntry, earlier_layout: Layout) -> None:

@@ -93,7 +93,7 @@ class ForwardRecorder:
 
 
 class _Call:
-    """One call, from before it runs. It has no constructor, since Python is slow to call one."""
+    """One call, from before it runs. It avoids constructors of every kind: Python is slow to call them."""
 
     def begin(
         self,
@@ -125,10 +125,10 @@ class _Call:
         cache: ReadCache = {}
         self.producers, self.cache = producers, cache
         with reader.bypass(), emitter.lock:
-            self.description = description = CallDescription(
+            self.description = description = tuple.__new__(CallDescription, (
                 recorder.step, module, module_type, file, line, framework,
                 op.function, op.kind, positional, named, runtime.precision(inputs),
-            )  # fmt: skip
+            ))  # fmt: skip
             record = self.record = Record(next(emitter.ids), op.name, number, FORWARD, *description, entries)
             record.recomputed = autograd.in_backward()
             if len(ids) < len(inputs):
@@ -166,7 +166,7 @@ class _Call:
                 if id(tensor) in self.ids:  # Unless it was written to, it is still as its producer made it.
                     producer = provenance.of(owner, tensor)
                 else:
-                    producer = provenance.made(tensor, Producer(name, ids))
+                    provenance.made(tensor, producer := Producer(name, ids))
                 producers.append(producer)
                 tensors.append(tensor)
                 if keeps_forward:

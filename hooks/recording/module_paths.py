@@ -44,7 +44,7 @@ class ModulePaths:
         if len(known.paths) > 1:
             path = next((each for each in known.paths if each.startswith(f"{parent}.")), path)
         # A module that no model holds, such as a loss made on the spot, counts as part of its caller.
-        return Place(path or parent, type(module).__name__)
+        return tuple.__new__(Place, (path or parent, type(module).__name__))
 
     def pinned(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, made to count as part of the module that runs now, whenever it is called."""

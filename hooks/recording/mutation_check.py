@@ -20,9 +20,10 @@ class TensorState(NamedTuple):
 
     @classmethod
     def of(cls, reader: TensorReader, tensor: Any, with_summary: bool) -> TensorState:
-        entry, layout, _ = reader.locate(tensor)
+        entry = reader.tensors.describe(tensor)
         if entry.device != "cpu":
-            later = reader.summarize_on_device(tensor, layout) if with_summary else None
+            place = reader.locate(tensor)
+            later = reader.summarize_on_device(tensor, place and place[0]) if with_summary else None
             return cls(reader.write_count(tensor), later)
         try:
             return cls(content_id(entry.dtype, bytes_in_memory(reader.host_array(tensor), entry)))

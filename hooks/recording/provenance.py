@@ -59,6 +59,8 @@ class Provenance:
         self._tensors = _Table()
         self._written = _Table()
         """The latest write to each piece of memory, which all its views have seen."""
+        self.made = self._tensors.set
+        """Takes a new tensor and its producer."""
 
     def of(self, reader: TensorReader, tensor: Any) -> Producer:
         reference = self._tensors.references.get(id(tensor))
@@ -69,10 +71,6 @@ class Provenance:
             producer = write.producer
         elif reference is None:
             self._tensors.set(tensor, producer)
-        return producer
-
-    def made(self, tensor: Any, producer: Producer) -> Producer:
-        self._tensors.set(tensor, producer)
         return producer
 
     def wrote(self, reader: TensorReader, tensor: Any, producer: Producer) -> None:

@@ -13,12 +13,12 @@ from opscope.hooks.frameworks.tensors import Tensors
 from opscope.hooks.ops.arguments import Constant, fill, leaves
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.tensors.dtypes import name_of
+from opscope.worker.call import Call
 from opscope.worker.cases.binding import bind, bind_blindly, positions_in
 from opscope.worker.cases.case import Case
 from opscope.worker.cases.functions import find_function, framework_of, is_in_place, op_name, tensors_in
 from opscope.worker.cases.operands import Operands
 from opscope.worker.cases.values import is_inexact
-from opscope.worker.jobs.base import Call
 
 
 class Kernel:

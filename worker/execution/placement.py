@@ -15,7 +15,7 @@ from opscope.hooks.frameworks.registry import FRAMEWORKS
 from opscope.hooks.frameworks.tensors import tensors_owning
 from opscope.hooks.libraries import is_library
 from opscope.hooks.serialization.codec import PLAIN
-from opscope.worker.jobs.base import Call
+from opscope.worker.call import Call
 
 
 def placed_call(

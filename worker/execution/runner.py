@@ -16,13 +16,14 @@ from typing import Any
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.libraries import is_opscope
 from opscope.hooks.serialization.codec import Encoded, decode, encode
+from opscope.worker.call import Call
 from opscope.worker.devices import Device
 from opscope.worker.execution.environment import ProcessEnvironment, ThreadEnvironment
 from opscope.worker.execution.isolation import Isolation
 from opscope.worker.execution.output_capture import OutputCapture
 from opscope.worker.execution.placement import place, placed_call
 from opscope.worker.execution.request_io import RequestIO
-from opscope.worker.jobs.base import Call, Job
+from opscope.worker.jobs.base import Job
 from opscope.worker.user_code import wire
 from opscope.worker.user_code.wire import Context
 

@@ -6,17 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(slots=True)
-class Call:
-    """The user's function and its arguments, already on the worker's device."""
-
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def __call__(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+from opscope.worker.call import Call
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from opscope.hooks.frameworks.registry import in_use
 from opscope.hooks.frameworks.tensors import tensors_of
 from opscope.hooks.frameworks.timer import Saved, Timer
 from opscope.hooks.libraries import is_library
-from opscope.worker.jobs.base import Call
+from opscope.worker.call import Call
 
 _ATOMS = (type(None), bool, int, float, str, bytes, type)
 

@@ -12,7 +12,7 @@ from typing import Any
 from opscope.hooks.frameworks.registry import in_use
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.frameworks.timer import Timer
-from opscope.worker.jobs.base import Call
+from opscope.worker.call import Call
 from opscope.worker.timing.inputs import Inputs
 from opscope.worker.timing.sampling import sample
 

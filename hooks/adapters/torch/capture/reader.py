@@ -12,10 +12,8 @@ from numpy.typing import NDArray
 from torch.nn.parameter import is_lazy
 
 from opscope.hooks.adapters.torch.device import async_read
-from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
 from opscope.hooks.adapters.torch.tensors import STOCK_TYPES, name_of_constant
-from opscope.hooks.frameworks.reader import TensorReader, Unreadable
-from opscope.hooks.ops.record import TensorEntry
+from opscope.hooks.frameworks.reader import Location, TensorReader, Unreadable
 from opscope.hooks.tensors.dtypes import numpy_dtype
 from opscope.hooks.tensors.layout import Layout, layout_of, memory_at
 
@@ -27,21 +25,17 @@ _SURELY_REAL = 1 << 40
 class TorchReader(TensorReader):
     bypass = torch._C.DisableTorchFunction
 
-    def locate(self, tensor: Any) -> tuple[TensorEntry, Layout | None, int]:
+    def locate(self, tensor: Any) -> Location | None:
         if type(tensor) not in STOCK_TYPES or tensor.is_neg():
-            return TENSORS.describe(tensor), None, 0
+            return None
         try:
             layout, address = _layout(tensor.shape, tensor.stride(), tensor.dtype), tensor.data_ptr()
         except (RuntimeError, NotImplementedError, TypeError):  # A symbolic shape cannot be hashed.
-            return TENSORS.describe(tensor), None, 0
+            return None
         if layout is None or (address < _SURELY_REAL and (tensor.is_meta or not _has_memory(tensor))):
-            return TENSORS.describe(tensor), None, 0
+            return None
         device = "cpu" if tensor.is_cpu else name_of_constant(tensor.device)
-        return (
-            TensorEntry(layout.shape, layout.strides, layout.dtype, device, tensor.requires_grad),
-            layout,
-            address,
-        )
+        return layout, address, device, tensor.requires_grad
 
     def host_array(self, tensor: Any) -> NDArray[Any]:
         # `.numpy()` is slower, is seen by dispatch modes, and forbids resizing the storage ever after.

@@ -1,5 +1,6 @@
 """The code that reads an accelerator's tensors. What needs no streams runs on a CPU too."""
 
+import dataclasses
 import gc
 import threading
 
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from opscope.hooks import Trace, capture, wrap_primitive
 from opscope.hooks.adapters.torch.capture.reader import TorchReader
 from opscope.hooks.adapters.torch.device import async_read, cuda_summary
+from opscope.hooks.adapters.torch.tensors import TorchTensors
 from opscope.hooks.tensors.summary import Summary, summarize
 
 TENSORS = {
@@ -42,13 +44,16 @@ TENSORS = {
 @pytest.fixture
 def disguised(monkeypatch):
     """Tensors on the host are taken for an accelerator's."""
-    locate = TorchReader.locate
+    locate, describe = TorchReader.locate, TorchTensors.describe
 
     def elsewhere(self, tensor):
-        entry, *place = locate(self, tensor)
-        entry.device = "elsewhere:0"
-        return entry, *place
+        place = locate(self, tensor)
+        return place and (*place[:2], "elsewhere:0", place[3])
 
+    def described_elsewhere(self, tensor):
+        return dataclasses.replace(describe(self, tensor), device="elsewhere:0")
+
+    monkeypatch.setattr(TorchTensors, "describe", described_elsewhere)
     monkeypatch.setattr(TorchReader, "locate", elsewhere)
 
 
