@@ -8,7 +8,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
-from opscope.client.connection.condition import SignalSafeCondition
+from opscope.client.condition import SignalSafeCondition
 
 
 class RequestInfo(NamedTuple):
