@@ -9,6 +9,7 @@ pytest loads it in every run, so it imports the rest of opscope only when a fixt
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,13 +47,18 @@ def opscope(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactor
 
 @pytest.fixture
 def assert_audits_clean(opscope: Client) -> Callable[..., Report]:
-    """Takes the arguments of `Client.audit`, and fails with the text of any finding."""
+    """Takes the arguments of `Client.audit`, and fails with the text of any finding, or of lost work.
 
-    def check(*args: Any, **kwargs: Any) -> Report:
+    An audit that is incomplete in another way warns, and with `strict=True` fails.
+    """
+
+    def check(*args: Any, strict: bool = False, **kwargs: Any) -> Report:
         __tracebackhide__ = True
         report = opscope.audit(*args, **kwargs)
-        if report.findings:
+        if report.findings or report.lost or (strict and not report.complete):
             raise AssertionError(str(report))
+        if not report.complete:
+            warnings.warn(f"the audit is incomplete:\n{report}", RuntimeWarning, stacklevel=2)
         return report
 
     return check

@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True, slots=True)
 class Script:
-    """A target that runs the file at `path` unchanged as `__main__`, with `argv` as its arguments."""
+    """A target that runs the file at `path` unchanged as `__main__`, with `argv` as its arguments.
+
+    With `module=True`, `path` is the name of a module or a package, which runs as under `python -m`.
+    """
 
     path: str
     argv: Sequence[str] = ()
+    module: bool = False
 
 
 Target = Callable[..., Any] | str | Script

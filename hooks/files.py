@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import re
 import secrets
@@ -24,12 +25,12 @@ def replacing(path: FilePath, mode: int | None = None) -> Iterator[BinaryIO]:
     A link is followed, and stays. The file keeps its permissions unless `mode` is given. A pipe, a device or
     `/dev/stdout` has no old content to lose, and is written directly.
     """
-    with naming(path):
+    draft = _draft_name(path)
+    with naming(path, draft):
         if is_stream(path):
             with open_stream(path) as stream:
                 yield stream
             return
-        draft = _draft_name(path)
         try:
             with create_like(path, draft, mode) as file:
                 yield file
@@ -49,9 +50,8 @@ def write_text(path: FilePath, text: str, mode: int | None = None) -> None:
 
 def check_writable(path: FilePath) -> None:
     """Raises the OSError that `replacing` would, before any work is spent. It changes nothing."""
-    with naming(path):
-        if not is_stream(path):
-            draft = _draft_name(path)
+    if not is_stream(path):
+        with naming(path, draft := _draft_name(path)):
             create_like(path, draft).close()
             os.unlink(draft)
 
@@ -74,6 +74,18 @@ def create_like(path: FilePath, draft: str, mode: int | None = None) -> BinaryIO
     return open(descriptor, "wb")
 
 
+def has_content(path: FilePath) -> bool:
+    """Whether replacing `path` would lose anything."""
+    return not is_stream(path) and os.path.isfile(path) and os.path.getsize(path) > 0
+
+
+def partial_name(path: FilePath) -> str:
+    """An unused name beside `path`, such as `run.partial.json`, for the output of a run that is not whole."""
+    stem, suffix = os.path.splitext(path)
+    names = (f"{stem}.partial{number if number > 1 else ''}{suffix}" for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
 def is_stream(path: FilePath) -> bool:
     """Whether `path` is a pipe, a device or an open descriptor, which cannot be replaced or read back."""
     if _descriptor_of(path) is not None:
@@ -88,12 +100,12 @@ def open_stream(path: FilePath) -> BinaryIO:
 
 
 @contextlib.contextmanager
-def naming(path: FilePath) -> Iterator[None]:
-    """Makes the block's OSError name `path`. That of a failed write names no file, or only a draft."""
+def naming(path: FilePath, draft: str | None = None) -> Iterator[None]:
+    """Makes the block's OSError name `path`. That of a failed write names no file, or only the `draft`."""
     try:
         yield
     except OSError as error:
-        if error.errno is None:
+        if error.errno is None or error.filename not in (None, draft):
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 

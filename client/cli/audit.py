@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from opscope.client.cli.filters import add_filter_arguments, filter_options
-from opscope.client.cli.report_files import ReportFiles, add_report_arguments, output_path
-from opscope.client.cli.target import add_target_arguments, connect, target_of
-from opscope.client.errors import OpscopeError, UsageError
-
-if TYPE_CHECKING:
-    from opscope.client.report.report import Report
-    from opscope.client.request import Target
+from opscope.client.cli.outputs import output_path
+from opscope.client.cli.report_files import ReportFiles, add_report_arguments
+from opscope.client.cli.target import add_target_arguments, connect, require_file, target_files, target_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,50 +20,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_reference,
         help="a plain version of a custom op, to judge it by; may be repeated",
     )
-    add_report_arguments(parser).add_argument(
+    report = add_report_arguments(parser)
+    report.add_argument(
         "--repro", metavar="DIR", type=output_path, help="write a standalone script for each finding"
+    )
+    report.add_argument(
+        "--strict", action="store_true", help="exit with 2 if a region was not seen or an op was not judged"
     )
     add_filter_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    target = target_of(arguments)
-    files = ReportFiles(arguments, inputs=[arguments.target.rpartition(":")[0] or arguments.target])
-    if arguments.repro and arguments.repro.is_file():
-        raise UsageError(f"--repro takes a folder, and {arguments.repro} is a file")
-    try:
-        report = _audit(target, arguments)
-    except OpscopeError as error:
-        if error.report is not None:
-            _deliver(error.report, files, arguments)
-        raise
-    return _deliver(report, files, arguments)
-
-
-def _audit(target: Target, arguments: argparse.Namespace) -> Report:
     from opscope.client.cli.console import progress
     from opscope.client.report.wording import count
 
-    filters = filter_options(arguments)
-    with progress("auditing") as show, connect(arguments) as client:
-        return client.audit(
-            target,
-            references=dict(arguments.reference),
-            on_progress=lambda so_far: show(
-                0, f"{count(len(so_far.verdicts), 'record')}, {count(len(so_far.findings), 'finding')}"
-            ),
-            **filters,
-        )
-
-
-def _deliver(report: Report, files: ReportFiles, arguments: argparse.Namespace) -> int:
-    repros: list[Path] = []
-    try:
-        if arguments.repro:
-            repros = report.save_repros(arguments.repro, init=arguments.init)
-    finally:  # A full disk must not cost the verdict.
-        status = files.deliver(report, repros)
-    return status
+    target, references = target_of(arguments), dict(arguments.reference)
+    for name in references.values():
+        if (file := name.rpartition(":")[0]).endswith(".py"):
+            require_file(file)
+    files = ReportFiles(arguments, target_files(arguments), arguments.repro)
+    with connect(arguments) as client:
+        with files.keeping_findings(), progress("auditing") as show:
+            report = client.audit(
+                target,
+                references=references,
+                on_progress=lambda so_far: show(
+                    0, f"{count(len(so_far.verdicts), 'record')}, {count(len(so_far.findings), 'finding')}"
+                ),
+                **filter_options(arguments),
+            )
+        return files.deliver(report, strict=arguments.strict)
 
 
 def _reference(text: str) -> tuple[str, str]:

@@ -70,19 +70,22 @@ def _run_as_rank(target: str | Script, path: str, arguments: argparse.Namespace)
     rank = int(os.environ["RANK"])
     path = str(Path(path).with_suffix(f".rank{rank}{Path(path).suffix}"))
     sys.argv = [target.path, *target.argv]
-    sys.path.insert(0, os.path.dirname(os.path.abspath(target.path)))
+    sys.path.insert(0, os.getcwd() if target.module else os.path.dirname(os.path.abspath(target.path)))
     if arguments.ranks is not None and rank not in arguments.ranks:
-        return _run_script(target.path)
+        return _run_script(target)
     with capture(tensors=arguments.tensors, path=path, **filter_options(arguments)):
-        status = _run_script(target.path)
+        status = _run_script(target)
     return status or _conclude(path)
 
 
-def _run_script(path: str) -> int:
+def _run_script(script: Script) -> int:
     from opscope.worker.execution.runner import Runner
 
     try:
-        runpy.run_path(os.path.abspath(path), run_name="__main__")
+        if script.module:
+            runpy.run_module(script.path, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(script.path), run_name="__main__")
     except (Exception, SystemExit) as error:
         if not isinstance(error, SystemExit) or error.code:
             print(Runner.describe(error)[2], end="", file=sys.stderr)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 
 from opscope.client.cli.report_files import ReportFiles, add_report_arguments
-from opscope.client.errors import CLEAN, USER_AT_FAULT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,14 +26,14 @@ def run(arguments: argparse.Namespace) -> int:
     from opscope.client.comparison.compare import compare
 
     files = ReportFiles(arguments, inputs=[arguments.a, arguments.b])
-    with progress("comparing", total=100) as show:
+    with files.keeping_findings(), progress("comparing", total=100) as show:
         report = compare(
             arguments.a,
             arguments.b,
             mapping=dict(arguments.map),
             on_progress=lambda done, total: show(100 * done // total, f"{done:,} of {total:,} records"),
         )
-    return files.deliver(report) or (USER_AT_FAULT if report.stopped else CLEAN)
+    return files.deliver(report)
 
 
 def _renaming(text: str) -> tuple[str, str]:

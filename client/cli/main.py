@@ -7,12 +7,14 @@ one that was asked for is imported.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
 from opscope.client.errors import CLUSTER_AT_FAULT, USER_AT_FAULT, UsageError
 
@@ -45,17 +47,37 @@ def main(argv: Sequence[str] | None = None) -> int:
             hint = "a script's own go after --" if "target" in arguments else "see --help"
             raise UsageError(f"unrecognized arguments: {' '.join(unknown)}; {hint}")
         arguments.passed_on = passed_on
-        status: int = arguments.run(arguments)
+        with _terminating_as_interrupt():
+            status: int = arguments.run(arguments)
         sys.stdout.flush()
         return status
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("opscope: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
+        return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     except BrokenPipeError:  # As in `opscope show FILE | head`. Python would flush stdout again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except Exception as error:
         return _explain(error)
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, as CI and Slurm send it. A command keeps what it has found, as after Ctrl-C."""
+
+
+@contextlib.contextmanager
+def _terminating_as_interrupt() -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise _Terminated
+
+    if threading.current_thread() is not threading.main_thread():  # Only that one may handle signals.
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
@@ -87,6 +109,8 @@ def _explain(error: Exception) -> int:
         message, status = f"{error.filename}: {error.strerror}", USER_AT_FAULT
     elif isinstance(error, UsageError | ValueError | OSError):
         message, status = str(error), USER_AT_FAULT
+    elif isinstance(error, MemoryError):
+        message, status = "there is not enough memory for this input", USER_AT_FAULT
     else:
         traceback.print_exception(error)
         message, status = "the error above is a bug in opscope", CLUSTER_AT_FAULT

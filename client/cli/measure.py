@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-from pathlib import Path
 
 from opscope.client.cli.console import progress
-from opscope.client.cli.target import add_target_arguments, connect, target_of
+from opscope.client.cli.outputs import check_outputs, output_path
+from opscope.client.cli.target import add_target_arguments, connect, target_files, target_of
 from opscope.client.errors import CLEAN
+from opscope.hooks.files import write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,19 +19,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--repeats", type=int, metavar="N", help="take exactly N samples")
     length.add_argument("--min-time", type=float, metavar="SECONDS", help="sample for at least this long")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the timing, with every sample")
+    parser.add_argument(
+        "--json", type=output_path, metavar="FILE", help="write the timing, with every sample"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     target = target_of(arguments)
+    check_outputs([arguments.json], target_files(arguments))
     with connect(arguments) as client, progress("measuring"):
         timing = client.measure(
             target, repeats=arguments.repeats, min_time=arguments.min_time, by_op=arguments.by_op
         )
-    print(timing)
-    if arguments.json:
-        fields = {"median": timing.median, "iqr": timing.iqr, "warnings": timing.warnings}
-        fields |= dataclasses.asdict(timing) | {"ops": [op._asdict() for op in timing.ops]}
-        del fields["output"]
-        arguments.json.write_text(json.dumps(fields, indent=1) + "\n")
+    fields = {"median": timing.median, "iqr": timing.iqr, "warnings": timing.warnings}
+    fields |= dataclasses.asdict(timing) | {"ops": [op._asdict() for op in timing.ops]}
+    del fields["output"]
+    try:
+        if arguments.json:
+            write_text(arguments.json, json.dumps(fields, indent=1) + "\n")
+    finally:
+        print(timing)
     return CLEAN

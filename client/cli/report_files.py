@@ -1,14 +1,18 @@
-"""What `audit` and `compare` do with a report: accept known findings, write its files, print its verdict."""
+"""What the commands that give a report do with it: accept known findings, write its files, print it."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opscope.client.errors import CLEAN, FINDINGS, UsageError
+from opscope.client.cli.outputs import FailedWrites, check_outputs, check_repro_folder, output_path
+from opscope.client.errors import CLEAN, CLUSTER_AT_FAULT, FINDINGS, USER_AT_FAULT, OpscopeError
+from opscope.hooks.files import has_content, partial_name
 from opscope.hooks.printable import printable
 
 if TYPE_CHECKING:
@@ -28,46 +32,79 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     return group
 
 
-def output_path(text: str) -> Path:
-    return Path(os.path.expanduser(text))
-
-
 class ReportFiles:
     """Made before the work, so that a wrong path is refused at once. It overwrites none of `inputs`."""
 
-    def __init__(self, arguments: argparse.Namespace, inputs: list[str]) -> None:
+    def __init__(
+        self, arguments: argparse.Namespace, inputs: Iterable[str | None], repro: Path | None = None
+    ) -> None:
         from opscope.client.report.baseline import Accepted
 
         self._json: Path | None = arguments.json
         self._html: Path | None = arguments.html
-        self._accepted = None if arguments.accept is None else Accepted(arguments.accept)
-        taken = {Path(path).resolve() for path in inputs}
-        for path in filter(None, (self._json, self._html)):
-            if path.resolve() in taken:
-                raise UsageError(
-                    f"{path} is named twice, and a report would overwrite it; choose another file"
-                )
-            if path.is_dir():
-                raise UsageError(f"{path} is a folder; give the name of a file")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if not os.access(path if path.exists() else path.parent, os.W_OK):
-                raise UsageError(f"{path} can't be written; choose another file")
-            taken.add(path.resolve())
+        self._repro = repro
+        self._baseline: str | None = arguments.accept
+        self._accepted = None if self._baseline is None else Accepted(self._baseline)
+        check_outputs([self._json, self._html], inputs)
+        check_outputs([self._html], [self._baseline])
+        check_repro_folder(repro)
 
-    def deliver(self, report: Report, repros: Sequence[Path] = ()) -> int:
+    @contextlib.contextmanager
+    def keeping_findings(self) -> Iterator[None]:
+        """Delivers the report that an error or an interrupt carries, and lets the exception go on."""
+        try:
+            yield
+        except (OpscopeError, KeyboardInterrupt) as error:
+            if report := getattr(error, "report", None):
+                try:
+                    self.deliver(report)
+                except OSError as failure:  # What stopped the run matters more, and sets the status.
+                    print(f"opscope: {failure}", file=sys.stderr)
+            raise
+
+    def deliver(self, report: Report, *, strict: bool = False) -> int:
         """Gives the exit status."""
         from opscope.client.cli.console import console
-        from opscope.client.report.wording import listing
 
         if self._accepted:
             report = report.accept(self._accepted)
-        try:  # The files come first, since the reader of a pipe may have left.
-            if self._json:
-                report.save_json(self._json)
-            if self._html:
-                report.save_html(self._html)
-        finally:
-            console().print(report)
-        if written := [str(path) for path in (self._html, self._json, *repros) if path]:
-            console().print(printable(f"Wrote {listing(written)}"), style="dim")
-        return FINDINGS if report.new else CLEAN
+        failed = FailedWrites()
+        remarks = self._write(report, failed)  # The files come first, since a pipe's reader may have left.
+        for remark in remarks:
+            console().print(printable(remark), style="dim")
+        console().print(report)
+        failed.check()
+        if report.new:
+            return FINDINGS
+        if report.lost:
+            return CLUSTER_AT_FAULT
+        return USER_AT_FAULT if report.stopped or (strict and not report.complete) else CLEAN
+
+    def _write(self, report: Report, failed: FailedWrites) -> list[str]:
+        """Gives lines that say what was written, and what was left alone."""
+        from opscope.client.report.wording import listing
+
+        remarks: list[str] = []
+        written: list[Path] = []
+        repros: list[Path] = []
+        if self._repro:
+            with failed.noted():
+                repros = report.save_repros(self._repro)
+        for path, save in ((self._html, report.save_html), (self._json, report.save_json)):
+            if path is None:
+                continue
+            if report.stopped and not (report.checked or report.findings) and has_content(path):
+                remarks.append(f"Left {path} as it was, since this run checked nothing")
+                continue
+            if (report.stopped or report.lost) and self._is_baseline(path):
+                remarks.append(f"Left the baseline {path} as it was, since this run is not whole")
+                path = Path(partial_name(path))
+            with failed.noted():
+                save(path)
+                written.append(path)
+        if written or repros:
+            remarks.append(f"Wrote {listing([*map(str, written + repros)])}")
+        return remarks
+
+    def _is_baseline(self, path: Path) -> bool:
+        return self._baseline is not None and os.path.realpath(path) == os.path.realpath(self._baseline)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -14,11 +15,13 @@ from opscope.client.request import Script
 if TYPE_CHECKING:
     from opscope.client.client import Client
 
-_FORMS = "file.py:function, package.module:function or script.py -- ARGS"
+_FORMS = "file.py:function, package.module:function, script.py -- ARGS or -m package -- ARGS"
+_LARGEST_SOURCE = 16 << 20
 
 
 def add_target_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="TARGET", help=_FORMS)
+    parser.add_argument("target", metavar="TARGET", nargs="?", help=_FORMS)
+    parser.add_argument("-m", dest="module", metavar="PACKAGE", help="run this as `python -m` would")
     add_cluster_arguments(parser)
 
 
@@ -41,7 +44,17 @@ def add_address_argument(parser: argparse._ActionsContainer) -> None:
 
 def target_of(arguments: argparse.Namespace) -> str | Script:
     """TARGET, with the mistakes that show without a worker refused before one is started."""
-    target: str = arguments.target
+    target: str | None = arguments.target
+    if (module := getattr(arguments, "module", None)) is not None:
+        if target is not None:
+            raise UsageError(
+                f"-m {module} is the TARGET already; its own arguments, as {target}, go after --"
+            )
+        if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", module) or module.endswith(".py"):
+            raise UsageError(f"-m takes a module's name, such as package.train, and not {module!r}")
+        return Script(module, tuple(arguments.passed_on), module=True)
+    if target is None:
+        raise UsageError(f"TARGET is required; write {_FORMS}")
     file, colon, function = target.rpartition(":")
     if os.path.isfile(target) or target.endswith(".py"):
         require_file(target)
@@ -59,10 +72,22 @@ def target_of(arguments: argparse.Namespace) -> str | Script:
     return target
 
 
+def target_files(arguments: argparse.Namespace) -> list[str | None]:
+    """The files that TARGET and the flags beside it may name, which no output may overwrite."""
+    return [arguments.target, *cluster_files(arguments)]
+
+
+def cluster_files(arguments: argparse.Namespace) -> list[str | None]:
+    return [arguments.init, arguments.address or os.environ.get("OPSCOPE_ADDRESS")]
+
+
 def require_file(path: str) -> None:
+    """Refuses what cannot be a file of Python."""
     if not os.path.isfile(os.path.expanduser(path)):
         where = "" if os.path.isabs(path) else f" in {os.getcwd()}"
         raise UsageError(f"there is no file {path}{where}; check the path")
+    if os.path.getsize(os.path.expanduser(path)) > _LARGEST_SOURCE:
+        raise UsageError(f"{path} is larger than {_LARGEST_SOURCE >> 20} MiB, the limit for a Python file")
 
 
 @contextlib.contextmanager

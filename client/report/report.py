@@ -86,21 +86,27 @@ class Report:
     def save_repros(self, folder: str | os.PathLike[str], *, init: str | None = None) -> list[Path]:
         """Writes a standalone script for each finding, and gives their paths. A note names any that has none.
 
-        The scripts first run the file `init`, as the worker did.
+        The scripts first run the file `init`, which by default is the one that the worker ran. If one cannot
+        be written, the others still are.
         """
         from opscope.client.report.repro import NoRepro, can_import, write_repro
 
-        paths = []
+        init = init or self._outcome.init
+        paths, failures = [], []
         for number, finding in enumerate(self.findings, 1):
             stem = re.sub(r"\W+", "_", f"repro_{number}_{finding.record}", flags=re.ASCII)[:100]
             try:
                 paths.append(write_repro(finding, Path(folder), stem, device=self.device or "cpu", init=init))
             except NoRepro as reason:
                 self.notes = [*self.notes, f"Finding {number} has no repro: {reason}."]
+            except OSError as error:
+                failures.append(error)
             else:
                 if finding.evidence and not can_import(function := finding.evidence.call.function):
                     advice = "Define it at the top of a module, and name that in the script's FUNCTION."
                     self.notes = [*self.notes, f"Repro {number} can't import {function}. {advice}"]
+        if failures:
+            raise failures[0]
         return paths
 
     def __repr__(self) -> str:

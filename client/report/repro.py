@@ -16,6 +16,7 @@ import safetensors.numpy
 from opscope.client.report.templating import templates
 from opscope.client.report.wording import describe
 from opscope.hooks.auditing.results import Finding
+from opscope.hooks.files import replacing
 from opscope.hooks.frameworks.registry import adapter, provides
 from opscope.hooks.frameworks.repro import Repro
 from opscope.hooks.ops.arguments import Constant, Opaque, TensorSlot
@@ -90,9 +91,12 @@ def write_repro(
         complex=np.iscomplexobj(evidence.expected),
     )
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{stem}.safetensors").write_bytes(safetensors.numpy.save(stored))
     path = folder / f"{stem}.py"
-    path.write_text(script, encoding="utf-8")
+    with replacing(path) as file:  # Both are written before either takes an old one's place.
+        file.write(script.encode())
+        file.flush()
+        with replacing(folder / f"{stem}.safetensors") as tensors:
+            tensors.write(safetensors.numpy.save(stored))
     return path
 
 
@@ -153,7 +157,9 @@ def _source(value: Any, constants: Mapping[str, str]) -> str:
         return f"slice{_source((value.start, value.stop, value.step), constants)}"
     if isinstance(value, tuple | list):
         items = ", ".join(_source(item, constants) for item in value)
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, np.generic):
         return _source(value.item(), constants)
     if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):

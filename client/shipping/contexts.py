@@ -17,9 +17,9 @@ _MOST_CONTEXTS = 256
 class Need(NamedTuple):
     """Code that a pickle relies on."""
 
-    kind: Literal["module", "file", "script", "name", "import", "listing"]
-    """A module that is imported here, a target's file, a script, a target's dotted name, an import inside
-    a function, or the file of a function that is sent by value."""
+    kind: Literal["module", "file", "script", "main", "name", "import", "listing"]
+    """A module that is imported here, a target's file, a script, a module to run as one, a target's
+    dotted name, an import inside a function, or the file of a function that is sent by value."""
     name: str = ""
     path: str = ""
     """For an import, the package that it may be relative to."""
@@ -46,6 +46,8 @@ class Contexts:
         for kind, name, path in needs:
             if kind in ("module", "file", "script"):
                 sources.add_file(name, path)
+            elif kind == "main":
+                sources.add_imports([f"{name}.__main__"])
             elif kind == "listing":
                 listings[path] = "".join(linecache.getlines(path))
             else:
@@ -63,6 +65,8 @@ def _roots(folder: str, needs: tuple[Need, ...]) -> tuple[str | None, list[str]]
     for kind, _, path in needs:
         if kind == "script":
             first.append(os.path.dirname(os.path.realpath(path)))
+        elif kind == "main":
+            first.append(folder)
         elif kind == "file":
             first.append(module_of_file(path)[1])
             others += os.path.dirname(path), folder

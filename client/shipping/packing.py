@@ -21,8 +21,8 @@ from opscope.broker import protocol
 from opscope.client.request import Request, Script
 from opscope.client.shipping.contexts import Contexts, Need
 from opscope.client.shipping.sources import imports_in_code, is_own, module_of_file
-from opscope.hooks.frameworks.registry import FRAMEWORKS
-from opscope.hooks.frameworks.tensors import tensors_of, tensors_owning
+from opscope.hooks.frameworks.registry import FRAMEWORKS, in_use
+from opscope.hooks.frameworks.tensors import Tensors, tensors_of, tensors_owning
 from opscope.hooks.libraries import is_library
 from opscope.hooks.serialization.codec import INLINE_BYTES, encode_plain
 from opscope.hooks.tensors.arrays import flatten, raw_bytes
@@ -110,7 +110,8 @@ class Packer:
 def _fixed_key(target: Any, folder: str) -> Hashable | None:
     """All that the pickle of a name, an importable function or a self-contained one depends on."""
     if type(target) is FunctionType:
-        if not (target.__closure__ or target.__defaults__ or target.__kwdefaults__ or target.__dict__):
+        has_state = target.__closure__ or target.__defaults__ or target.__kwdefaults__ or target.__dict__
+        if not has_state and not _custom_ops_of(target.__code__):
             code, scope = target.__code__, target.__globals__
             key: tuple[Hashable, ...] = code, code.co_filename, target.__module__, target.__qualname__
             for name in _names_in(code):
@@ -171,8 +172,9 @@ class _RequestPickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif type(value) is Named:
             return wire.named, (self._need_name(value.name),)
         elif type(value) is Script:
-            self.needs[Need("script", SCRIPT, _existing(value.path))] = None
-            return Main, ([os.fspath(value.path), *map(str, value.argv)],)
+            need = Need("main", value.path) if value.module else Need("script", SCRIPT, _existing(value.path))
+            self.needs[need] = None
+            return Main, ([os.fspath(value.path), *map(str, value.argv)], value.module)
         elif type(value) is CodeType:  # cloudpickle drops the file's name, which records and findings need.
             build, parts = self.dispatch_table[CodeType](value)
             return build, tuple(value.co_filename if part == _NO_FILE else part for part in parts)
@@ -189,6 +191,9 @@ class _RequestPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._need_module(value.__name__ if isinstance(value, ModuleType) else _module_name(value))
         elif type(value) is FunctionType:
             self.needs.update(_needs_of_code(value.__code__, value.__globals__.get("__package__") or ""))
+            if ops := _custom_ops_of(value.__code__):
+                build, parts, state, *items, set_state = reduced
+                return build, parts, (ops, set_state, state), *items, wire.set_state_after
         return reduced
 
     def _need_name(self, name: str) -> str:
@@ -225,6 +230,12 @@ def _module_name(value: object) -> str:
 def _names_in(code: CodeType) -> frozenset[str]:
     inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return frozenset(code.co_names).union(*inner)
+
+
+def _custom_ops_of(code: CodeType) -> list[Any]:
+    if "ops" not in (names := _names_in(code)):
+        return []
+    return [op for tensors in in_use(Tensors).values() for op in tensors.custom_ops(names)]
 
 
 def _needs_of_code(code: CodeType, package: str) -> dict[Need, None]:

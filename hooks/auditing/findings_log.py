@@ -30,6 +30,7 @@ class Update:
     standing: list[int] | None = None
     """The findings that hold now, in order. None if they are the same as before."""
     last_op: str = ""
+    init: str | None = None
 
 
 class FindingsLog:
@@ -111,6 +112,7 @@ class OutcomeBuilder:
         outcome.notes += update.notes
         outcome.unseen |= update.unseen
         outcome.last_op = update.last_op or outcome.last_op
+        outcome.init = update.init or outcome.init
         for number, verdict in update.repeats:
             self._repeats[number].append(verdict)
         if update.standing is not None:

@@ -121,6 +121,8 @@ class Outcome:
     """If the run ended early: the record that was running or ran last, and where."""
     unseen: dict[str, str] = field(default_factory=dict)
     """The regions that ran and have no records, each with advice. They are among the notes too."""
+    init: str | None = None
+    """The file that the worker ran first, which a repro must run too."""
 
     @property
     def checked(self) -> int:

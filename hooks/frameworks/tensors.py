@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any, ClassVar, final
 
 from numpy.typing import NDArray
@@ -62,6 +63,10 @@ class Tensors(Part, ABC):
         The answer is as `__reduce__` gives it. None leaves it to the object.
         """
         return None
+
+    def custom_ops(self, names: Collection[str]) -> list[Any]:
+        """Those that code with these names finds in a registry, and that must be pickled with it."""
+        return []
 
     def constant(self, value: object) -> Constant | None:
         """`value` as a constant, if it is one of the framework's dtypes, devices or the like."""

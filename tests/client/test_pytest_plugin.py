@@ -9,6 +9,7 @@ import pytest
 
 AUDITS = """
 import numpy as np
+import pytest
 from opscope.hooks import wrap_primitive
 
 def right(x):
@@ -19,6 +20,15 @@ def wrong(x):
 
 def test_right(assert_audits_clean):
     assert assert_audits_clean(right, args=(np.linspace(0, 2, 9),)).checked == 1
+
+def partly(x):
+    return wrap_primitive(lambda y: y + 1, "opaque")(right(x))
+
+def test_incomplete_warns(assert_audits_clean):
+    with pytest.warns(RuntimeWarning, match="1 record not judged"):
+        assert_audits_clean(partly, args=(np.ones(3),))
+    with pytest.raises(AssertionError, match="incomplete"):
+        assert_audits_clean(partly, args=(np.ones(3),), strict=True)
 
 def test_wrong(assert_audits_clean):
     assert_audits_clean(wrong, args=(np.linspace(0, 2, 9),))
@@ -49,7 +59,7 @@ def test():
 
 def test_an_audit_with_a_finding_fails_with_its_text(run_pytest, shared_cluster):
     printed = run_pytest(AUDITS, f"--opscope-address={shared_cluster.address}", "--opscope-device=cpu:1")
-    assert "1 failed, 1 passed" in printed
+    assert "1 failed, 2 passed" in printed
     assert "kernel.0.forward" in printed
     assert "is outside its allowance" in printed
     assert "on cpu:1" in printed

@@ -35,6 +35,7 @@ class Runner:
 
     def __init__(self, device: Device, scratch: Path, init: str | None = None, isolated: bool = True) -> None:
         self._device = device
+        self._init = init and os.path.abspath(init)
         self.stored: dict[int, dict[int, Any]] = {}
         """For each client that has been served, the values that it has `put`, by key."""
         self._output = OutputCapture(scratch) if isolated else None
@@ -120,6 +121,7 @@ class Runner:
             load=lambda: self._call(context, *pickles.load()),
             emit=lambda value: request_io.emit(encode(value, "event")),
             stream=request_io.stream,
+            init=self._init,
         )
         return _job_kind(kind)(job)
 

@@ -33,3 +33,5 @@ class Job:
     It costs one copy and no wait. The bytes may reach the client only after a later call, which may be an
     empty one, or when the request ends.
     """
+    init: str | None = None
+    """The file that this worker ran before its first request."""

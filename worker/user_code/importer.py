@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from opscope.hooks.libraries import SHIPPED, is_library
@@ -109,10 +109,14 @@ class UserModules:
 
     def execute(self, name: str, module: ModuleType) -> None:
         """Runs the source called `name` in `module`. Its frames carry the path that it has on the client."""
+        vars(module).update({SHIPPED: True, "__file__": self._files[name]})
+        exec(self.get_code(name), vars(module))
+
+    def get_code(self, name: str) -> CodeType:
+        """The code of a module that is about to run. `runpy` asks a loader for it."""
         source = self._sources[name]
         self.imported.append(name)
-        vars(module).update({SHIPPED: True, "__file__": self._files[name]})
-        exec(compile(source.text, source.path, "exec", dont_inherit=True), vars(module))
+        return compile(source.text, source.path, "exec", dont_inherit=True)
 
     def _learn(self, context: Context) -> None:
         if any(self._sources.get(name, source) != source for name, source in context.modules.items()):

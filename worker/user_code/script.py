@@ -1,7 +1,8 @@
-"""Runs a script that a client has sent as `python script.py ARGS` would."""
+"""Runs a script that a client has sent as `python script.py ARGS` or `python -m package ARGS` would."""
 
 from __future__ import annotations
 
+import runpy
 import sys
 import threading
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ SCRIPT = "__opscope_script__"
 @dataclass(frozen=True)
 class Main:
     argv: Sequence[str]
+    module: bool
 
     def __call__(self) -> None:
         modules = current_modules.get()
@@ -28,7 +30,10 @@ class Main:
         sys.modules["__main__"], sys.argv = main, list(self.argv)
         try:
             try:
-                modules.execute(SCRIPT, main)
+                if self.module:
+                    runpy.run_module(self.argv[0], run_name="__main__", alter_sys=True)
+                else:
+                    modules.execute(SCRIPT, main)
             except SystemExit as exit:
                 if exit.code not in (0, None):
                     raise

@@ -98,6 +98,12 @@ def stored(key: Hashable) -> Any:
     return find_stored.get()(key)
 
 
+def set_state_after(function: Callable[..., Any], state: tuple[Any, ...]) -> None:
+    """Fills in a function that was pickled with the custom ops that it calls. They are registered by now."""
+    _, set_state, own_state = state
+    set_state(function, own_state)
+
+
 def named(name: str) -> Callable[..., Any]:
     """The function called `package.module.function` or `package.module:function`."""
     module, colon, attributes = name.partition(":")

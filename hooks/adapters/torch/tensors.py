@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch._library.custom_ops import CustomOpDef
 
+from opscope.hooks.adapters.torch.custom_ops import defined_in_place, reduce_op
 from opscope.hooks.frameworks.tensors import Tensors
 from opscope.hooks.ops.arguments import Constant
 from opscope.hooks.ops.record import TensorEntry
@@ -104,7 +107,9 @@ class TorchTensors(Tensors):
 
     def reduce(self, tensor: Any) -> tuple[Any, ...] | None:
         if isinstance(tensor, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            return pkgutil.resolve_name, (f"torch:ops.{tensor}",)
+            return _op_named, (str(tensor), self.custom_ops(str(tensor).split(".")))
+        if isinstance(tensor, CustomOpDef):
+            return reduce_op(tensor)
         if isinstance(tensor, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(tensor):
             return object.__new__, (type(tensor),), vars(tensor)  # It refuses because its class is unnamed.
         if type(tensor) not in STOCK_TYPES or not _has_values(tensor):
@@ -112,6 +117,9 @@ class TorchTensors(Tensors):
         gradient = tensor.grad if tensor.is_leaf else None
         is_parameter = type(tensor) is torch.nn.Parameter
         return _revive, (tensor.detach(), is_parameter, tensor.requires_grad, gradient, vars(tensor))
+
+    def custom_ops(self, names: Collection[str]) -> list[Any]:
+        return defined_in_place(names)
 
     def constant(self, value: object) -> Constant | None:
         kind = _CONSTANTS.get(type(value))
@@ -121,6 +129,11 @@ class TorchTensors(Tensors):
 @functools.cache
 def name_of_constant(constant: Any) -> str:
     return str(constant).removeprefix("torch.")
+
+
+def _op_named(name: str, custom_ops: object) -> Any:
+    """Unpickling `custom_ops` has registered the op, if it needed that."""
+    return pkgutil.resolve_name(f"torch:ops.{name}")
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

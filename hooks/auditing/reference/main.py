@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
+import re
 import signal
 import sys
 import warnings
@@ -24,6 +25,7 @@ from opscope.hooks.ops.call import OpCall, Results
 from opscope.hooks.ops.traits import Traits
 
 _LARGEST_EVIDENCE = 256 << 20
+_OUT_OF_MEMORY = re.compile(r"MemoryError|allocate memory|bad_alloc")  # Each allocator has its own words.
 _load = functools.lru_cache(maxsize=64)(pickle.loads)
 
 
@@ -32,6 +34,8 @@ def main(connection: str, memory: str, *frameworks: str) -> None:
     warnings.simplefilter("ignore")
     channel = Channel(int(connection), int(memory))
     for framework in frameworks:
+        if channel.has_request():  # It imports what it needs, and may need none of these.
+            break
         with contextlib.suppress(ImportError):  # Each call that needs it will say so.
             adapter(framework, Replayer)
     with contextlib.suppress(EOFError, ConnectionError):
@@ -51,10 +55,10 @@ def _judged(
 ) -> Judgement:
     try:
         judgement = judge(call, got, _load(function) if function else None, tolerances, traits)
-    except MemoryError:
-        return Judgement(reason=REFERENCE_LOST, detail="it ran out of memory")
     except Exception as error:  # One op that cannot be judged must not end the audit.
-        return Judgement(reason=REFERENCE_FAILED, detail=f"{type(error).__name__}: {error}")
+        judgement = Judgement(reason=REFERENCE_FAILED, detail=f"{type(error).__name__}: {error}")
+    if judgement.reason == REFERENCE_FAILED and _OUT_OF_MEMORY.search(judgement.detail):
+        return replace(judgement, reason=REFERENCE_LOST)
     return judgement.with_evidence(_to_send)
 
 

@@ -51,6 +51,9 @@ class Channel:
         self._connection.send((self._mapped.size, stream.getvalue()))
         return self._connection.recv()
 
+    def has_request(self) -> bool:
+        return self._connection.poll()
+
     def take_request(self) -> Any:
         """Its arrays are valid until `answer`. Raises EOFError when the worker has gone."""
         size, data = self._connection.recv()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from opscope.client import LocalCluster
 from opscope.client.cli.main import main
 
 MODEL = """
@@ -31,6 +32,14 @@ def raises():
 
 def idle():
     pass
+
+def threaded():
+    import threading
+    threading.Thread(target=idle).start()
+    step()
+
+def dies(x):
+    os.kill(os.getpid(), 9)
 """
 REFERENCE = ("--reference", "Root=model.py:plain_root")
 
@@ -40,13 +49,13 @@ def audit(shared_cluster, tmp_path, monkeypatch, capsys):
     """Runs the command in this process, and gives its status, stdout and stderr."""
     (tmp_path / "model.py").write_text(MODEL)
     monkeypatch.chdir(tmp_path)
-    return lambda *words: (main(["audit", *words, "--address", shared_cluster.address]), *capsys.readouterr())
+    return lambda *words: (main(["audit", "--address", shared_cluster.address, *words]), *capsys.readouterr())
 
 
 def test_a_finding_exits_with_1_until_it_is_accepted(audit, tmp_path):
     status, out, err = audit("model.py:step", *REFERENCE, "--json", "new/r.json", "--html", "new/r.html")
     assert (status, err) == (1, "")
-    assert out.startswith("[red]from the model\n1. wrong: Root.0.forward\n")
+    assert out.startswith("[red]from the model\nWrote new/r.html, new/r.json\n1. wrong: Root.0.forward\n")
     assert "model.py:14  return twice(root(" in out
     assert "Root.0.forward" in (tmp_path / "new/r.html").read_text()
 
@@ -56,9 +65,49 @@ def test_a_finding_exits_with_1_until_it_is_accepted(audit, tmp_path):
 
 
 def test_an_op_without_a_reference_is_listed_in_the_verdict(audit):
-    status, out, _ = audit("model.py:step")
+    status, out, _ = audit("model.py:step", "--json", "r.json", "--html", "r.html")
     assert status == 0
-    assert "Not checked (custom op with no reference): Root (1)" in out
+    assert "Not checked (custom op with no reference): Root (1). Name a plain version with --reference" in out
+    assert out.splitlines()[-1].startswith("No findings, incomplete (1 record not judged); 1 of 2 records")
+    assert json.loads(Path("r.json").read_text())["complete"] is False
+    assert "<h1>No findings, incomplete" in Path("r.html").read_text()
+
+
+def test_strict_fails_only_an_incomplete_report_with_no_finding(audit):
+    assert audit("model.py:step", "--strict")[0] == 2
+    assert audit("model.py:step", "--strict", "--ops", "Twice")[0] == 0
+    assert audit("model.py:threaded", "--strict", *REFERENCE)[0] == 1
+
+
+def test_a_dead_reference_process_is_never_a_pass(audit):
+    dying = ("--reference", "Root=model.py:dies")
+    status, out, _ = audit("model.py:step", *dying)
+    assert (status, "incomplete (1 record lost)" in out.splitlines()[-1]) == (3, True)
+    assert audit("model.py:step", *dying, "--ops", "Root")[0] == 3
+
+
+def test_a_package_runs_as_under_python_m(audit, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/__init__.py").touch()
+    (tmp_path / "project/net.py").write_text(MODEL)
+    (tmp_path / "project/__main__.py").write_text(
+        "import sys\nfrom .net import step\nprint(__name__, sys.argv[0][-19:], sys.argv[1:])\nstep()"
+    )
+    status, out, _ = audit("-m", "project", "--reference", "Root=project.net:plain_root", "--", "--lr", "3")
+    assert (status, out.splitlines()[0]) == (1, "__main__ project/__main__.py ['--lr', '3']")
+    assert "project/net.py:" in out
+    status, _, err = audit("-m", "project.missing")
+    assert (status, "No module named project.missing" in err) == (2, True)
+
+
+def test_a_repro_runs_the_init_file_of_a_standing_cluster(tmp_path, monkeypatch):
+    (tmp_path / "model.py").write_text(MODEL)
+    (tmp_path / "back_end.py").touch()
+    monkeypatch.chdir(tmp_path)
+    with LocalCluster("cpu:0", "inproc", "back_end.py") as cluster:
+        main(["audit", "model.py:step", *REFERENCE, "--repro", "out", "--address", cluster.address])
+    [script] = tmp_path.glob("out/*.py")
+    assert f"BACK_END = '{tmp_path}/back_end.py'" in script.read_text()
 
 
 def test_filters_reach_the_audit(audit):
