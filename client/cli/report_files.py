@@ -64,15 +64,18 @@ class ReportFiles:
 
     def deliver(self, report: Report, *, strict: bool = False) -> int:
         """Gives the exit status."""
+        from rich.text import Text
+
         from opscope.client.cli.console import console
 
         if self._accepted:
             report = report.accept(self._accepted)
         failed = FailedWrites()
         remarks = self._write(report, failed)  # The files come first, since a pipe's reader may have left.
-        for remark in remarks:
-            console().print(printable(remark), style="dim")
-        console().print(report)
+        lines = [Text(printable(remark), "dim") for remark in remarks]
+        # That a report is incomplete must be the last thing said.
+        for part in (report, *lines) if report.complete else (*lines, report):
+            console().print(part)
         failed.check()
         if report.new:
             return FINDINGS

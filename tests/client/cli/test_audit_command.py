@@ -55,7 +55,7 @@ def audit(shared_cluster, tmp_path, monkeypatch, capsys):
 def test_a_finding_exits_with_1_until_it_is_accepted(audit, tmp_path):
     status, out, err = audit("model.py:step", *REFERENCE, "--json", "new/r.json", "--html", "new/r.html")
     assert (status, err) == (1, "")
-    assert out.startswith("[red]from the model\nWrote new/r.html, new/r.json\n1. wrong: Root.0.forward\n")
+    assert out.startswith("[red]from the model\n1. wrong: Root.0.forward\n")
     assert "model.py:14  return twice(root(" in out
     assert "Root.0.forward" in (tmp_path / "new/r.html").read_text()
 
