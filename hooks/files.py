@@ -1,19 +1,21 @@
-"""Writes a file so that it is either the old one or a whole new one, whatever happens meanwhile."""
+"""Users' files. One that is written is either the old one or a whole new one, whatever happens meanwhile."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import itertools
+import json
 import os
 import re
 import secrets
 import stat
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 FilePath = str | os.PathLike[str]
 
+_LARGEST_JSON = 512 << 20
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d+)")
 _STANDARD_STREAMS = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
 
@@ -72,6 +74,21 @@ def create_like(path: FilePath, draft: str, mode: int | None = None) -> BinaryIO
         if old:
             os.fchown(descriptor, old.st_uid, old.st_gid)
     return open(descriptor, "wb")
+
+
+def read_json(path: FilePath) -> Any:
+    """Raises ValueError, with the cause, for a file that is damaged or too large."""
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size <= _LARGEST_JSON:
+                data = file.read(_LARGEST_JSON + 1)  # A pipe has no size.
+                if len(data) <= _LARGEST_JSON:
+                    return json.loads(data)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except MemoryError:
+        raise ValueError("it is too large for the memory") from None
+    raise ValueError(f"it is larger than {_LARGEST_JSON >> 20} MiB, the limit for a JSON file")
 
 
 def has_content(path: FilePath) -> bool:

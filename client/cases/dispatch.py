@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from opscope.client.cases.result import Result
@@ -26,10 +25,8 @@ from opscope.client.errors import (
 from opscope.client.future import RequestFuture
 from opscope.client.jobs.audit import revived
 from opscope.client.report.wording import facts
-from opscope.client.request import Request
-from opscope.client.shipping.packing import Named
 from opscope.hooks.auditing.results import Finding
-from opscope.worker.cases.case import NO_REFERENCE, TIMEOUT_SIGNAL, Case, Options
+from opscope.worker.cases.case import TIMEOUT_SIGNAL, Options
 
 _REQUESTS_PER_WORKER = 4
 _BUSY_POOL_SECONDS = 0.2
@@ -42,6 +39,8 @@ class Arrival(NamedTuple):
     result: Result
     finding: Finding | None = None
     error: OpscopeError | None = None
+    init: str | None = None
+    """The file that the finding's worker ran first."""
 
 
 def dispatch(client: Client, rows: Iterable[Row], options: Options) -> Iterator[Arrival]:
@@ -60,7 +59,7 @@ def dispatch(client: Client, rows: Iterable[Row], options: Options) -> Iterator[
             elif outage:
                 yield _failure(row, options, outage, {})
             else:
-                future = client._send(_request(row.case, Path(row.table), options))
+                future = client.submit_case(row.case, row.table, options)
                 running[future] = row
                 future.add_done_callback(ended.put)
             continue
@@ -75,16 +74,6 @@ def dispatch(client: Client, rows: Iterable[Row], options: Options) -> Iterator[
             outage = error
         window = min(window + 1, widest)
         yield _arrival(row, options, future)
-
-
-def _request(case: Case, table: Path, options: Options) -> Request:
-    """Its arguments are never loaded. Naming a function is what sends the user's modules along."""
-    names = [name for name in (case.function, case.reference) if name and name != NO_REFERENCE]
-    # A file beside the table comes before an installed package of its name, as beside a script.
-    beside = [table.with_name(f"{name.partition('.')[0]}.py") for name in names]
-    names += [f"{file}:_" for file in beside if file.is_file()]
-    settings = {"case": case, "options": options}
-    return Request("case", case.function, [*map(Named, names)], settings=settings)
 
 
 def _without_running(row: Row, options: Options) -> Arrival:
@@ -102,6 +91,9 @@ def _arrival(row: Row, options: Options, future: RequestFuture) -> Arrival:
         fields = future.result()
     except OpscopeError as error:
         return _failure(row, options, error, place)
+    if lost := fields.get("lost"):
+        return _failure(row, options, OpscopeError(lost), place)
+    init = fields.pop("init", None)
     if finding := revived(fields.pop("finding", None)):
         finding = replace(finding, file=os.path.abspath(row.table), line=row.number)
         lines = [
@@ -111,7 +103,7 @@ def _arrival(row: Row, options: Options, future: RequestFuture) -> Arrival:
         fields["message"] = "\n".join(lines)
     elif fields["status"] == "error":
         fields["message"] = f"row {row.number}, {fields['message']}"
-    return Arrival(row, Result.of(row, options, **fields, **place), finding)
+    return Arrival(row, Result.of(row, options, **fields, **place), finding, init=init)
 
 
 def _failure(row: Row, options: Options, error: OpscopeError, place: dict[str, Any]) -> Arrival:

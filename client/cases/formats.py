@@ -8,14 +8,17 @@ from __future__ import annotations
 import csv
 import io
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
+from typing import get_args
 from xml.etree import ElementTree
 
-from opscope.client.cases.result import Result, tally
+from opscope.client.cases.result import Result, Status, table_label, tally
 from opscope.client.cases.table import Row
+from opscope.hooks.files import read_json
 from opscope.hooks.printable import printable
 
 JSON_VERSION = 1
@@ -51,17 +54,31 @@ class Json(Format):
     @staticmethod
     def read(path: Path) -> list[Result]:
         try:
-            document = json.loads(path.read_bytes())
+            document = read_json(path)
             if document["version"] != JSON_VERSION:
                 raise ValueError(
                     f"its version is {document['version']}, and this opscope reads {JSON_VERSION}"
                 )
-            return [Result(**case) for case in document["cases"]]
-        except (ValueError, KeyError, TypeError) as error:
+            return [_checked(Result(**case)) for case in document["cases"]]
+        except (ValueError, KeyError, TypeError, OverflowError) as error:
             raise ValueError(
                 f"cannot resume from {path}, which does not hold results of `opscope test` ({error}). "
                 "Leave out --resume to start again"
             ) from None
+
+
+def _checked(result: Result) -> Result:
+    texts = result.name, result.message, result.table, result.api_name, result.fingerprint
+    extras = result.device, result.host, result.repro, result.traceback
+    numbers = result.score, result.seconds, result.median, result.iqr
+    if not (
+        result.status in get_args(Status)
+        and all(isinstance(text, str) for text in texts)
+        and all(isinstance(text, str | None) for text in extras)
+        and all(number is None or math.isfinite(number) for number in numbers)
+    ):
+        raise ValueError(f"the case {result.name!r} is damaged")
+    return result
 
 
 class Csv(Format):
@@ -89,6 +106,11 @@ class Csv(Format):
 
 
 class JUnit(Format):
+    """CI merges cases of one class and name, even across files. So a class is a table and a sheet."""
+
+    def __init__(self, sheet: str | None) -> None:
+        self._suffix = f"[{sheet}]" if sheet else ""
+
     def head(self, final: Sequence[Result] | None) -> str:
         totals = ""
         if final is not None:
@@ -102,7 +124,10 @@ class JUnit(Format):
         return f'{declaration}\n<testsuites{totals}>\n<testsuite name="opscope"{totals}>\n'
 
     def entry(self, result: Result) -> str:
-        names = {"classname": printable(Path(result.table).stem), "name": printable(result.name)}
+        names = {
+            "classname": printable(table_label(result).removesuffix(".csv") + self._suffix),
+            "name": printable(result.name),
+        }
         case = ElementTree.Element("testcase", names, time=f"{result.seconds or 0:.3f}")
         facts = {"api_name": result.api_name, "device": result.device, "median": result.median}
         properties = ElementTree.SubElement(case, "properties")
@@ -122,4 +147,5 @@ class JUnit(Format):
         cut = (
             '<testcase classname="opscope" name="run"><error message="the run did not finish"/></testcase>\n'
         )
-        return f"{cut * (final is None)}</testsuite>\n</testsuites>\n"
+        end = "</testsuite>\n</testsuites>\n"
+        return cut + end if final is None else end

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from opscope.client.cases.table import Row
+from opscope.client.report.wording import short_path
 from opscope.worker.cases.case import Options
 
 Status = Literal["pass", "fail", "skip", "error"]
@@ -50,6 +52,11 @@ class Result:
 
 def fingerprint(row: Row, options: Options) -> str:
     return hashlib.sha256(ascii((row.name, row.case, options)).encode()).hexdigest()[:16]
+
+
+def table_label(result: Result) -> str:
+    """The table's path, from the working directory if it is under it."""
+    return short_path(os.path.abspath(result.table))
 
 
 def tally(results: Iterable[Result]) -> Counter[str]:

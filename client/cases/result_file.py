@@ -2,48 +2,67 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from opscope.client.cases.formats import Format
 from opscope.client.cases.result import Result
+from opscope.hooks.files import is_stream, replacing
 
 
 class ResultFile:
-    def __init__(self, path: Path, format: Format, earlier: Sequence[Result]) -> None:
-        self._path, self._format = path, format
-        self._grows = path.is_file() or not path.exists()  # A pipe takes the final text only.
-        self._empty = not earlier
+    """It appends through its own descriptor, so it never writes into the file of another run."""
+
+    def __init__(self, path: Path, format: Format) -> None:
+        self.path, self._format = path, format
         self._tail = _bytes(format.tail(None))
-        if self._grows or path.is_dir():
-            self._write(earlier, None)
+        self._descriptor: int | None = None
+        self._end = 0  # Of the last entry.
+        self._separator = ""
+
+    def begin(self, earlier: Sequence[Result]) -> None:
+        """Replaces what the file held. If it cannot, `finish` tries again and says why."""
+        if is_stream(self.path):  # A pipe takes the final text only.
+            return
+        data = self._text(earlier, None)
+        try:
+            with replacing(self.path) as file:
+                file.write(data)
+                self._descriptor = os.dup(file.fileno())
+        except OSError:
+            self._stop_growing()
+        self._end = len(data) - len(self._tail)
+        self._separator = self._format.separator if earlier else ""
 
     def add(self, result: Result) -> None:
-        if self._grows:
-            entry = self._format.separator * (not self._empty) + self._format.entry(result)
-            with self._path.open("r+b") as file:
-                file.seek(-len(self._tail), os.SEEK_END)
-                file.write(_bytes(entry) + self._tail)
-            self._empty = False
-
-    def finish(self, results: Sequence[Result]) -> None:
-        self._write(results, results)
-
-    def _write(self, results: Sequence[Result], final: Sequence[Result] | None) -> None:
-        entries = self._format.separator.join(map(self._format.entry, results))
-        data = _bytes(self._format.head(final) + entries + self._format.tail(final))
-        if not self._path.is_file() or self._path.is_symlink():
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.write_bytes(data)
+        """On a full disk the file keeps the results that it has, and takes no more."""
+        if self._descriptor is None:
             return
-        # The results that it holds must outlive a write that fails.
-        draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
-        try:
-            draft.write_bytes(data)
-            draft.replace(self._path)
-        finally:
-            draft.unlink(missing_ok=True)
+        entry = _bytes(self._separator + self._format.entry(result))
+        with contextlib.suppress(OSError):
+            if os.pwrite(self._descriptor, entry + self._tail, self._end) == len(entry) + len(self._tail):
+                self._end, self._separator = self._end + len(entry), self._format.separator
+                return
+        with contextlib.suppress(OSError):  # It had room for these bytes before.
+            os.ftruncate(self._descriptor, self._end + len(self._tail))
+            os.pwrite(self._descriptor, self._tail, self._end)
+        self._stop_growing()
+
+    def finish(self, results: Sequence[Result], *, complete: bool) -> None:
+        self._stop_growing()
+        with replacing(self.path) as file:
+            file.write(self._text(results, results if complete else None))
+
+    def _stop_growing(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor = None
+
+    def _text(self, results: Sequence[Result], final: Sequence[Result] | None) -> bytes:
+        entries = self._format.separator.join(map(self._format.entry, results))
+        return _bytes(self._format.head(final) + entries + self._format.tail(final))
 
 
 def _bytes(text: str) -> bytes:

@@ -17,6 +17,9 @@ _KEY_COLUMN = "api_name"
 _SEPARATORS = ",;\t|"
 _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 MAX_BYTES = 256 << 20
+_MOST_ROWS = 1 << 20
+_MOST_CELLS = 1 << 22
+"""Of a sheet's used range, each of which takes memory even if it is empty."""
 
 
 class Line(NamedTuple):
@@ -78,6 +81,8 @@ def _check_size(size: int) -> None:
 
 
 def _text_lines(data: bytes) -> Iterator[Line]:
+    if max(data.count(b"\n"), data.count(b"\r")) > _MOST_ROWS:
+        raise ValueError(f"it has more than {_MOST_ROWS:,} lines, the limit for a table. Split it")
     try:
         lines = io.StringIO(data.decode(json.detect_encoding(data)), newline=None).readlines()
     except UnicodeDecodeError as error:
@@ -113,7 +118,7 @@ def _workbook_lines(data: bytes, wanted: str | None, warn: Callable[[str], None]
         sheet
         for sheet in values.worksheets
         if (sheet.title == wanted if wanted is not None else sheet.sheet_state == "visible")
-        and any(_is_header(map(_text, row)) for row in sheet.values)
+        and _has_header(sheet)
     ]
     if not sheets:
         return []
@@ -133,6 +138,15 @@ def _workbook_lines(data: bytes, wanted: str | None, warn: Callable[[str], None]
         for line in below:
             line.cells[column] = top.cells[column]
     return lines
+
+
+def _has_header(sheet: Any) -> bool:
+    if sheet.max_row * sheet.max_column > _MOST_CELLS:
+        raise ValueError(
+            f"the sheet {sheet.title!r} spans {sheet.dimensions}, past the limit of {_MOST_CELLS:,} cells. "
+            "Delete its unused rows and columns, give --sheet, or save it as CSV"
+        )
+    return any(_is_header(map(_text, row)) for row in sheet.values)
 
 
 def _open_workbook(data: bytes, *, data_only: bool) -> Any:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 from rich.text import Text
 
-from opscope.client.cases.result import Result, tally
+from opscope.client.cases.result import Result, table_label, tally
 from opscope.client.jobs.measure import duration
 from opscope.client.report.wording import count, listing
 from opscope.hooks.printable import printable
@@ -19,11 +18,11 @@ _MOST_GROUPS = 25
 _MOST_LINES = 4
 
 
-def summary(results: Sequence[Result], seconds: float) -> Iterator[Text]:
+def summary(results: Sequence[Result], seconds: float, complete: bool) -> Iterator[Text]:
     """The times, then what did not pass with the worst last, where the eye lands, then the totals."""
     several_tables = len({result.table for result in results}) > 1
     names = {
-        id(result): printable(f"{Path(result.table).name}: " * several_tables + result.name)
+        id(result): printable(f"{table_label(result)}: {result.name}" if several_tables else result.name)
         for result in results
     }
     timed = [result for result in results if result.median is not None]
@@ -48,10 +47,13 @@ def summary(results: Sequence[Result], seconds: float) -> Iterator[Text]:
     counts = tally(results)
     devices = len({(result.host, result.device) for result in results if result.device})
     tone = next((status for status in ("fail", "error", "pass") if counts[status]), "skip")
-    yield Text(f"{totals(counts)} in {seconds:.1f} s on {count(devices, 'device')}", _STYLES[tone])
+    line = f"{totals(counts)} in {seconds:.1f} s on {count(devices, 'device')}"
+    yield Text(line, _STYLES[tone]) if complete else Text(f"Stopped early: {line} so far", _STYLES["skip"])
 
 
 def totals(counts: Mapping[str, int]) -> str:
     words = {"pass": "passed", "fail": "failed", "skip": "skipped", "unchecked": "ran unchecked"}
     parts = [f"{counts[key]:,} {word}" for key, word in words.items() if counts[key] or key == "pass"]
-    return ", ".join(parts + [count(counts["error"], "error")] * bool(counts["error"]))
+    if counts["error"]:
+        parts.append(count(counts["error"], "error"))
+    return ", ".join(parts)

@@ -40,10 +40,11 @@ def read_table(path: Path, sheet: str | None, warn: Callable[[str], None]) -> li
         _check_header(header, warn)
         if not lines:
             raise ValueError("it has a header and no cases")
+        return [*map(_Reader(str(path), header).row, lines)]
+    except MemoryError:
+        raise ValueError(f"{path}: it is too large for the memory. Split it") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    reader = _Reader(str(path), header)
-    return [reader.row(line) for line in lines]
 
 
 def _check_header(header: list[str], warn: Callable[[str], None]) -> None:

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import runpy
+import signal
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
 from opscope.client.cli.console import progress
 from opscope.client.cli.filters import add_filter_arguments, filter_options
-from opscope.client.cli.target import add_target_arguments, connect, target_of
-from opscope.client.errors import CLEAN, USER_AT_FAULT, OpscopeError, UsageError
-from opscope.client.request import Request, Script
+from opscope.client.cli.outputs import check_outputs
+from opscope.client.cli.target import add_target_arguments, connect, target_files, target_of
+from opscope.client.errors import CLEAN, USER_AT_FAULT, UsageError
+from opscope.client.request import Script
+from opscope.hooks.files import check_writable, is_stream
 from opscope.hooks.printable import printable
+
+if TYPE_CHECKING:
+    from opscope.hooks.trace.trace import Trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,79 +34,85 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from opscope.client.jobs.capture import capture
-    from opscope.hooks.recording.filters import Filters
-    from opscope.hooks.trace.writer import check_writable
-
-    target, filters = target_of(arguments), Filters.of(**filter_options(arguments))
-    path = os.path.expanduser(arguments.output)
-    if path.endswith(".py"):
-        raise UsageError(f"-o {path} would write a trace over a Python file; name it FILE.opscope")
-    check_writable(path)
+    target, path = target_of(arguments), os.path.expanduser(arguments.output)
+    _check_output(path, arguments)
     if "TORCHELASTIC_RUN_ID" in os.environ and not (arguments.address or arguments.devices or arguments.init):
         return _run_as_rank(target, path, arguments)
-
-    with connect(arguments) as client, progress("capturing") as show:
-
-        def moved(records: int, size: int) -> None:
-            show(records, f"{records:,} records, {decimal(size)}")
-
-        request = Request("capture", target)
+    with connect(arguments) as client:
         try:
-            capture(
-                client._send,
-                request,
-                filters,
-                tensors=arguments.tensors,
-                path=path,
-                value=False,
-                on_progress=moved,
-            )
-        except OpscopeError as error:
-            if error.trace:
-                print(f"The {len(error.trace):,} records so far are in {printable(path)}", file=sys.stderr)
+            with progress("capturing") as show:
+                trace = client.capture(
+                    target,
+                    tensors=arguments.tensors,
+                    path=path,
+                    value=False,
+                    on_progress=lambda records, size: show(records, f"{records:,} records, {decimal(size)}"),
+                    **filter_options(arguments),
+                )
+        except BaseException as error:
+            _point_to(getattr(error, "trace", None))
             raise
-    return _conclude(path)
+    return _conclude(trace, path)
+
+
+def _check_output(path: str, arguments: argparse.Namespace) -> None:
+    if path.endswith(".py"):
+        raise UsageError(f"-o {path} would write a trace over a Python file; name it FILE.opscope")
+    if is_stream(path):
+        raise UsageError(f"-o {path} is a pipe or a device, and a trace is read in place; name a file")
+    check_writable(path)
+    check_outputs([Path(path)], target_files(arguments))
 
 
 def _run_as_rank(target: str | Script, path: str, arguments: argparse.Namespace) -> int:
     """torchrun has given this process its device and its peers, so the script runs here and on no worker."""
     from opscope.hooks import capture
+    from opscope.worker.execution.runner import Runner
 
     if not isinstance(target, Script):
         raise UsageError("under torchrun, TARGET is the script that torchrun would run")
     rank = int(os.environ["RANK"])
     path = str(Path(path).with_suffix(f".rank{rank}{Path(path).suffix}"))
-    sys.argv = [target.path, *target.argv]
-    sys.path.insert(0, os.getcwd() if target.module else os.path.dirname(os.path.abspath(target.path)))
-    if arguments.ranks is not None and rank not in arguments.ranks:
-        return _run_script(target)
-    with capture(tensors=arguments.tensors, path=path, **filter_options(arguments)):
-        status = _run_script(target)
-    return status or _conclude(path)
+    wanted = arguments.ranks is None or rank in arguments.ranks
+    recording = capture(tensors=arguments.tensors, path=path, **filter_options(arguments))
+    trace = None
+    try:
+        with recording if wanted else contextlib.nullcontext() as trace:
+            _run_script(target)
+    except (Exception, SystemExit) as error:
+        print(Runner.describe(error)[2], end="", file=sys.stderr)
+        _point_to(trace)
+        return USER_AT_FAULT
+    return CLEAN if trace is None else _conclude(trace, path)
 
 
-def _run_script(script: Script) -> int:
-    from opscope.worker.execution.runner import Runner
-
+def _run_script(script: Script) -> None:
+    sys.argv = [script.path, *script.argv]
+    sys.path.insert(0, os.getcwd() if script.module else os.path.dirname(os.path.abspath(script.path)))
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A Python handler would not run inside a stuck collective.
     try:
         if script.module:
             runpy.run_module(script.path, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(os.path.abspath(script.path), run_name="__main__")
-    except (Exception, SystemExit) as error:
-        if not isinstance(error, SystemExit) or error.code:
-            print(Runner.describe(error)[2], end="", file=sys.stderr)
-            return USER_AT_FAULT
-    return CLEAN
+    except SystemExit as exit:
+        if exit.code:
+            raise
 
 
-def _conclude(path: str) -> int:
-    from opscope.hooks import Trace
+def _point_to(trace: Trace | None) -> None:
+    from opscope.client.report.wording import short_path
+
+    if trace and trace.path:
+        where = printable(short_path(trace.path))
+        print(f"The {len(trace):,} records so far are in {where}", file=sys.stderr)
+
+
+def _conclude(trace: Trace, path: str) -> int:
     from opscope.hooks.trace import table
 
-    trace = Trace.load(path)
-    print(f"{table.title(trace)}: {printable(path)}, {decimal(os.path.getsize(path))}")
+    if trace.path:
+        print(f"{table.title(trace)}: {printable(path)}, {decimal(os.path.getsize(path))}")
     for line in table.note_lines(trace):
         print(line)
     if not trace:

@@ -53,6 +53,11 @@ class FailedWrites:
     def add(self, error: OSError) -> None:
         self._errors[f"{error.filename}: {error.strerror}"] = None
 
+    @property
+    def message(self) -> str:
+        """Empty if every output was written."""
+        return f"could not write {'; '.join(self._errors)}" if self._errors else ""
+
     def check(self) -> None:
         if self._errors:
-            raise OSError(f"could not write {'; '.join(self._errors)}")
+            raise OSError(self.message)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import sys
 import time
@@ -15,18 +16,21 @@ from pathlib import Path
 from rich.text import Text
 
 from opscope.client.cases.dispatch import Arrival, dispatch
+from opscope.client.cases.formats import Csv, Json, JUnit
 from opscope.client.cases.journal import Journal
 from opscope.client.cases.result import Result
 from opscope.client.cases.selection import chosen
 from opscope.client.cases.summary import summary, totals
 from opscope.client.cases.table import Row, read_table
 from opscope.client.cli.console import console, progress
-from opscope.client.cli.target import add_cluster_arguments, connect
+from opscope.client.cli.outputs import FailedWrites, check_outputs, check_repro_folder, output_path
+from opscope.client.cli.target import add_cluster_arguments, cluster_files, connect
 from opscope.client.errors import CLEAN, FINDINGS, USER_AT_FAULT, UsageError
 from opscope.client.report.wording import count
 from opscope.worker.cases.case import Options
 
 _TIMEOUT_SECONDS = 300.0
+_MOST_REPEATS = 1_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +48,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     results = parser.add_argument_group("results")
     for flag, form in (("--json", "JSON"), ("--csv", "CSV"), ("--junit", "JUnit XML")):
-        results.add_argument(flag, metavar="FILE", type=Path, help=f"write them as {form}, as they arrive")
-    results.add_argument("--repro", metavar="DIR", type=Path, help="write a standalone script per failure")
+        results.add_argument(
+            flag, metavar="FILE", type=output_path, help=f"write them as {form}, as they arrive"
+        )
+    results.add_argument(
+        "--repro", metavar="DIR", type=output_path, help="write a standalone script per failure"
+    )
     results.add_argument("--resume", action="store_true", help="keep the results of the run before this one")
     add_cluster_arguments(parser)
     parser.set_defaults(timeout=_TIMEOUT_SECONDS)
@@ -53,14 +61,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     began = time.monotonic()
-    if arguments.repeat < 1:
-        raise UsageError(f"--repeat {arguments.repeat} would run nothing; give 1 or more")
+    if not 1 <= arguments.repeat <= _MOST_REPEATS:
+        raise UsageError(f"--repeat is {arguments.repeat}; give 1 or more, up to {_MOST_REPEATS:,}")
     options = Options(
         arguments.backward, arguments.time, arguments.repeat, bool(arguments.repro), arguments.timeout
     )
     rows = [
         row
-        for table in dict.fromkeys(arguments.tables)
+        for table in {os.path.realpath(table): table for table in arguments.tables}.values()
         for row in read_table(table, arguments.sheet, partial(_warn, table))
     ]
     wanted = [row for row in rows if arguments.k is None or chosen(row.name, arguments.k)]
@@ -68,26 +76,45 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(
             f"-k {arguments.k!r} matches none of the {len(rows)} names, such as {rows[0].name!r}"
         )
-    journal = Journal(rows, arguments.json, arguments.csv, arguments.junit)
+    journal = _journal(rows, options, arguments)
+    waiting = [row for row in wanted if row not in journal]
+    stems, failed = _repro_stems(rows), FailedWrites()
+    statuses: set[int] = set()  # Those that the errors of requests call for.
+    complete = False
+    with connect(arguments) as client:
+        journal.begin()
+        try:
+            with progress("testing", journal.counts.total() + len(waiting)) as show:
+                for arrival in dispatch(client, waiting, options):
+                    journal.add(
+                        arrival.row, _with_repro(arrival, arguments.repro, stems[arrival.row], failed)
+                    )
+                    if arrival.error:
+                        statuses.add(arrival.error.exit_status)
+                    show(journal.counts.total(), totals(journal.counts))
+            complete = True
+        finally:
+            for error in journal.finish(complete=complete, keep_earlier=bool(statuses) or not complete):
+                failed.add(error)
+            console().print(Text("\n").join(summary(journal.results, time.monotonic() - began, complete)))
+            if not complete and journal.resumable:
+                print("Add --resume to carry on.", file=sys.stderr)
+            if not complete and failed.message:
+                print(f"opscope: {failed.message}", file=sys.stderr)
+    failed.check()
+    return _exit_status(journal.results, max(statuses, default=USER_AT_FAULT))
+
+
+def _journal(rows: Sequence[Row], options: Options, arguments: argparse.Namespace) -> Journal:
+    formats = (arguments.json, Json()), (arguments.csv, Csv(rows)), (arguments.junit, JUnit(arguments.sheet))
+    outputs = [(path, format) for path, format in formats if path]
+    journal = Journal(rows, outputs, arguments.device)
     if arguments.resume:
         journal.resume(options)
         print(f"Resuming after {count(journal.counts.total(), 'earlier result')}.", file=sys.stderr)
-    waiting = [row for row in wanted if row not in journal]
-    stems = _repro_stems(rows)
-    blame = USER_AT_FAULT
-    with connect(arguments) as client, progress("testing", journal.counts.total() + len(waiting)) as show:
-        journal.begin()
-        try:
-            for arrival in dispatch(client, waiting, options):
-                journal.add(arrival.row, _with_repro(arrival, arguments, stems[arrival.row]))
-                blame = max(blame, arrival.error.exit_status if arrival.error else blame)
-                show(journal.counts.total(), totals(journal.counts))
-        except KeyboardInterrupt:
-            print(f"{totals(journal.counts)} so far. Add --resume to carry on.", file=sys.stderr)
-            raise
-        journal.finish()
-    console().print(Text("\n").join(summary(journal.results, time.monotonic() - began)))
-    return _exit_status(journal.results, blame)
+    check_outputs([path for path, _ in outputs], [*arguments.tables, *cluster_files(arguments)])
+    check_repro_folder(arguments.repro)
+    return journal
 
 
 def _warn(table: Path, message: str) -> None:
@@ -105,17 +132,17 @@ def _repro_stems(rows: Sequence[Row]) -> dict[Row, str]:
     return stems
 
 
-def _with_repro(arrival: Arrival, arguments: argparse.Namespace, stem: str) -> Result:
+def _with_repro(arrival: Arrival, folder: Path | None, stem: str, failed: FailedWrites) -> Result:
     result = arrival.result
-    if not (arguments.repro and arrival.finding):
+    if not (folder and arrival.finding):
         return result
     from opscope.client.report.repro import NoRepro, write_repro
 
     try:
-        path = write_repro(
-            arrival.finding, arguments.repro, stem, device=str(result.device), init=arguments.init
-        )
-    except NoRepro as reason:
+        path = write_repro(arrival.finding, folder, stem, device=str(result.device), init=arrival.init)
+    except (NoRepro, OSError) as reason:
+        if isinstance(reason, OSError):
+            failed.add(reason)
         return replace(result, message=f"{result.message}\nIt has no repro: {reason}.")
     return replace(result, repro=str(path))
 

@@ -33,6 +33,12 @@ def compare(
     """
     traces = [each if isinstance(each, Trace) else Trace.load(each) for each in (a, b)]
     name_a, name_b = ("a trace in memory" if isinstance(each, Trace) else os.fspath(each) for each in (a, b))
+    for label, name, trace in zip("AB", (name_a, name_b), traces, strict=True):
+        if not trace:
+            cause = (
+                "It was cut short" if trace.cut else "Check the filters, and that the target ran the model"
+            )
+            raise ValueError(f"{label} ({name}) is empty: it has no records to compare. {cause}.")
     first, second = Side("A", traces[0], mapping or {}), Side("B", traces[1], {})
     _check_mapping(mapping or {}, first, second)
 
@@ -44,10 +50,15 @@ def compare(
     }
     partners |= replaced
     pairs = []
-    for pair in judged_pairs(first, second, partners):
-        pairs.append(pair)
-        if on_progress:
-            on_progress(len(pairs), len(partners))
+    try:
+        for pair in judged_pairs(first, second, partners):
+            pairs.append(pair)
+            if on_progress:
+                on_progress(len(pairs), len(partners))
+    except KeyboardInterrupt as interrupt:
+        so_far = Comparison((name_a, name_b), findings(first, second, pairs), pairs, [], [], "interrupted")
+        interrupt.report = so_far  # type: ignore[attr-defined]
+        raise
     excuse_overwritten(pairs)
     if all(pair.status == "unchecked" for pair in pairs):
         raise ValueError(

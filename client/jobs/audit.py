@@ -53,11 +53,10 @@ def audit(
     try:
         devices = future.result()
     except (OpscopeError, KeyboardInterrupt) as error:
+        future.cancel()  # No more updates come once it returns.
         stopped = str(error).partition("\n")[0] or "interrupted"
         error.report = Report(outcome(), stopped=stopped)  # type: ignore[union-attr]
         raise
-    finally:
-        future.cancel()  # After Ctrl-C, this frees the device.
 
     whole = replace(outcome(), last_op="")
     if problem := _why_empty(whole, filters, devices["wanted"], devices["used"]):

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
-from typing import BinaryIO
 
-from opscope.client.errors import OpscopeError
 from opscope.client.future import RequestFuture
 from opscope.client.request import Request
+from opscope.hooks.files import FilePath, check_writable
 from opscope.hooks.recording.filters import Filters
+from opscope.hooks.trace.output import TraceOutput
 from opscope.hooks.trace.trace import Trace
-from opscope.hooks.trace.writer import check_writable, new_file, write_to
 
 
 def capture(
@@ -23,48 +22,49 @@ def capture(
     filters: Filters,
     *,
     tensors: bool,
-    path: str | os.PathLike[str] | None,
-    value: bool = True,
-    on_progress: Callable[[int, int], None] | None = None,
+    path: FilePath | None,
+    value: bool,
+    on_progress: Callable[[int, int], None] | None,
 ) -> Trace:
-    """If the capture fails, its error has the records so far as `trace`.
-
-    `value` asks for the target's result. `on_progress` is given the numbers of records and bytes so far.
-    """
-    with ExitStack() as stack:
+    """If the capture fails or is interrupted, the exception has the records so far as `trace`."""
+    with contextlib.ExitStack() as stack:
         if path is None:  # The trace holds the file open, so it lasts exactly as long as the trace.
             path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="opscope-")), "trace")
         check_writable(path)
-        download = _Download(os.path.abspath(path), stack, on_progress)
+        download = _Download(os.path.abspath(path), on_progress)
         settings = {"filters": filters.as_dict(), "tensors": tensors, "value": value}
         future = send(replace(request, settings=settings, on_stream=download.take, on_retry=download.restart))
-        stack.callback(future.cancel)  # After Ctrl-C, this frees the device.
         try:
             result = future.result()
-        except OpscopeError as error:
-            error.trace = Trace.load(download.path) if download.size else None
+        except BaseException as error:
+            future.cancel()  # No more bytes come once it returns.
+            with contextlib.suppress(OSError, ValueError):  # What stopped the capture matters more.
+                error.trace = download.finish(succeeded=False)  # type: ignore[attr-defined]
             raise
-        trace = Trace.load(download.path)
+        if (trace := download.finish(succeeded=True)) is None:
+            trace = Trace()
         trace.value = result
         return trace
 
 
 class _Download:
-    """An earlier file at the path is kept until the first bytes come, in case the request never runs."""
+    """No file is made until the first bytes come, in case the request never runs."""
 
-    def __init__(self, path: str, stack: ExitStack, on_progress: Callable[[int, int], None] | None) -> None:
-        self.path = path
-        self.size = 0
-        self._stack = stack
+    def __init__(self, path: str, on_progress: Callable[[int, int], None] | None) -> None:
+        self._path = path
         self._on_progress = on_progress
-        self._file: BinaryIO | None = None
+        self._output: TraceOutput | None = None
 
     def restart(self) -> None:
-        self._file, self.size = None, 0
+        if self._output:
+            self._output.discard()
+        self._output = None
 
     def take(self, data: memoryview, records: int) -> None:
-        self._file = self._file or self._stack.enter_context(new_file(self.path))
-        write_to(self._file)(data, records)
-        self.size += len(data)
+        self._output = self._output or TraceOutput(self._path)
+        self._output.write(data, records)
         if self._on_progress:
-            self._on_progress(records, self.size)
+            self._on_progress(records, self._output.size)
+
+    def finish(self, succeeded: bool) -> Trace | None:
+        return self._output.finish(succeeded) if self._output else None

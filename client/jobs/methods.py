@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from opscope.client.report.report import Report
     from opscope.hooks.auditing.results import Outcome
     from opscope.hooks.trace.trace import Trace
+    from opscope.worker.cases.case import Case, Options
 
 
 class Jobs(ABC):
@@ -54,6 +55,8 @@ class Jobs(ABC):
         *,
         tensors: bool = False,
         path: str | os.PathLike[str] | None = None,
+        value: bool = True,
+        on_progress: Callable[[int, int], None] | None = None,
         ops: str | Iterable[str] | None = None,
         modules: str | Iterable[str] | None = None,
         phases: str | Iterable[str] | None = None,
@@ -64,14 +67,17 @@ class Jobs(ABC):
         """Runs `target(*args, **kwargs)` on a device and records every op.
 
         `tensors` keeps values as well as summaries. With `path`, records go to that file as they arrive.
-        The other arguments are the filters of `opscope.hooks.capture`.
+        `value=False` leaves the target's result on the worker. `on_progress` is called with the numbers of
+        records and of bytes so far. The other arguments are the filters of `opscope.hooks.capture`.
         """
         from opscope.client.jobs.capture import capture
         from opscope.hooks.recording.filters import Filters
 
         filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
         request = Request("capture", target, args, kwargs or {})
-        return capture(self._send, request, filters, tensors=tensors, path=path)
+        return capture(
+            self._send, request, filters, tensors=tensors, path=path, value=value, on_progress=on_progress
+        )
 
     def audit(
         self,
@@ -100,3 +106,9 @@ class Jobs(ABC):
         filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
         request = Request("audit", target, args, kwargs or {})
         return audit(self._send, request, filters, references=references or {}, on_progress=on_progress)
+
+    def submit_case(self, case: Case, table: str, options: Options) -> RequestFuture:
+        """For `opscope test`: sends one case of the file `table`. It is not part of the public interface."""
+        from opscope.client.jobs.case import case_request
+
+        return self._send(case_request(case, table, options))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 from opscope.client.report.json_form import VERSION, finding_form
 from opscope.hooks.auditing.results import Finding
+from opscope.hooks.files import read_json
 
 
 class Accepted:
@@ -19,13 +19,13 @@ class Accepted:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._by_mark: dict[Hashable, list[int]] = defaultdict(list)
         try:
-            report = json.loads(Path(path).read_bytes())
+            report = read_json(path)
             version, findings = report.get("version", VERSION), report["findings"]
             if version == VERSION:
                 for number, finding in enumerate(findings):
                     for mark in _marks(finding):
                         self._by_mark[mark].append(number)
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise ValueError(f"{path} is not JSON ({error}). Give a report written by --json.") from None
         except (AttributeError, KeyError, TypeError):
             raise ValueError(f"{path} does not list findings as a report written by --json does.") from None

@@ -52,11 +52,13 @@ def title(record: Location) -> str:
 
 
 def place(record: Location) -> str:
-    """`file:line`, from the working directory if the file is under it."""
-    path = Path(record.file)
-    if path.is_relative_to(os.getcwd()):
-        path = path.relative_to(os.getcwd())
-    return f"{path}:{record.line}" if record.file else ""
+    return f"{short_path(record.file)}:{record.line}" if record.file else ""
+
+
+def short_path(file: str) -> str:
+    """From the working directory if the file is under it."""
+    path = Path(file)
+    return str(path.relative_to(os.getcwd()) if path.is_relative_to(os.getcwd()) else path)
 
 
 def source_line(finding: Finding) -> str:

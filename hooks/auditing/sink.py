@@ -23,7 +23,7 @@ from opscope.hooks.auditing.user_references import key_for
 from opscope.hooks.frameworks.registry import adapter, provides
 from opscope.hooks.frameworks.replayer import OPAQUE, Replayer
 from opscope.hooks.ops.call import Array
-from opscope.hooks.ops.record import BACKWARD, FORWARD, Record
+from opscope.hooks.ops.record import BACKWARD, FORWARD, NO_STORAGE, Record
 from opscope.hooks.ops.traits import Traits, plain_name
 from opscope.hooks.recording.sink import LiveCall, Sink
 
@@ -66,7 +66,7 @@ class AuditSink(Sink):
         self._log.unseen(what, advice)
 
     def add(self, record: Record, call: LiveCall | None) -> None:
-        if {entry.device for entry in (*record.outputs, *record.grad_inputs) if entry} == {"meta"}:
+        if {entry.device for entry in (*record.outputs, *record.grad_inputs) if entry} == {NO_STORAGE}:
             return  # Nothing was computed.
         self._latest = record
         self._forget(record.step)

@@ -44,6 +44,14 @@ class Caller(Part, ABC):
     def load(self, name: str) -> None:
         """Loads what a dotted name needs besides its own modules, or raises `NotInstalled`."""
 
+    def op_name(self, name: str) -> str:
+        """What a trace calls the function with this dotted name."""
+        return name.rpartition(".")[2]
+
+    def is_builtin(self, name: str) -> bool:
+        """Whether a dotted name under the framework's own is of an op that every installation has."""
+        return True
+
     def lacks_kernel(self, error: Exception) -> bool:
         """Whether a call raised `error` because its op has no kernel at all for the device."""
         return False

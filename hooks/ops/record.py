@@ -16,6 +16,8 @@ from opscope.hooks.tensors.summary import Summary
 
 FORWARD = "forward"
 BACKWARD = "backward"
+NO_STORAGE = "meta"
+"""The device of an entry whose tensor has a shape and no memory. Adapters give this name to any such."""
 
 
 class StoredValue(Protocol):

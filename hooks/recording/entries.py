@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from opscope.hooks.frameworks.reader import TensorReader, Unreadable
-from opscope.hooks.ops.record import StoredValue, TensorEntry, content_id
+from opscope.hooks.ops.record import NO_STORAGE, StoredValue, TensorEntry, content_id
 from opscope.hooks.recording.pending_copies import PendingCopies
 from opscope.hooks.recording.sink import Sink
 from opscope.hooks.tensors import summary
@@ -88,7 +88,7 @@ class EntryMaker:
         try:
             array = reader.host_array(tensor)
         except Unreadable as sort:
-            if entry.device != "meta":
+            if entry.device != NO_STORAGE:
                 self._note(f"{sort} tensors have no summaries or values")
             return
         if self._values and entry.value_source is None:
@@ -111,7 +111,7 @@ class EntryMaker:
     def _read_on_device(
         self, reader: TensorReader, tensor: Any, entry: TensorEntry, layout: Layout | None
     ) -> None:
-        if entry.device != "meta":
+        if entry.device != NO_STORAGE:
             self.accelerator = entry.device
         if self._summaries and entry.summary_source is None:
             entry.summary_source = reader.summarize_on_device(tensor, layout)

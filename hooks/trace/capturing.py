@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, BinaryIO
+from typing import Any
 
 from opscope.hooks.ops.record import Record
 from opscope.hooks.recording.filters import Filters
 from opscope.hooks.recording.recorder import Recorder, own_recorder
 from opscope.hooks.recording.sink import LiveCall, Sink
+from opscope.hooks.trace.output import TraceOutput
 from opscope.hooks.trace.trace import Trace
-from opscope.hooks.trace.writer import TraceWriter, new_file, write_to
+from opscope.hooks.trace.writer import TraceWriter
 
 
 @contextmanager
@@ -36,6 +37,8 @@ def capture(
     `tensors` keeps values as well as summaries. With `path`, records go to that file instead of memory, and
     the trace has them once the block has ended. `ops` and `modules` are glob patterns, `phases` is `forward`
     or `backward`, and `level="module"` records modules instead of ops. `steps` and `ranks` count from 0.
+
+    If the block raises, an earlier file at `path` stays, and the records are in the file `trace.path`.
     """
     filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
     records: list[Record] = []
@@ -44,9 +47,8 @@ def capture(
         if path is None:
             sink: Sink = _InMemory(trace, records, tensors)
         else:
-            file = stack.enter_context(new_file(path))
-            stack.callback(trace.open_if_begun, file, os.path.abspath(path))  # After an exception too.
-            sink = stack.enter_context(TraceWriter(write_to(file), values=tensors))
+            output = stack.enter_context(trace.written_to(path))
+            sink = stack.enter_context(TraceWriter(output.write, values=tensors))
         trace.recorder = stack.enter_context(Recorder(sink, filters))
         try:
             yield trace
@@ -76,9 +78,20 @@ class _CapturedTrace(Trace):
     recorder: Recorder | None = None
     """While the capture runs."""
 
-    def open_if_begun(self, file: BinaryIO, path: str) -> None:
-        if file.tell():
-            self._open(path)
+    @contextmanager
+    def written_to(self, path: str | os.PathLike[str]) -> Iterator[TraceOutput]:
+        """Afterwards the trace reads its records from there, even if the block has raised."""
+        output, pid, succeeded = TraceOutput(path), os.getpid(), False
+        try:
+            yield output
+            succeeded = True
+        except SystemExit as exit:
+            succeeded = not exit.code
+            raise
+        finally:
+            # A forked child leaves the block too, and the file is not its own.
+            if os.getpid() == pid and (written := output.finish(succeeded)) is not None:
+                vars(self).update(vars(written))
 
     def _running(self) -> Recorder:
         return self.recorder or super()._running()

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from opscope.hooks.files import replacing
 from opscope.hooks.ops.record import Record, TensorEntry
 from opscope.hooks.tensors.arrays import raw_bytes
 from opscope.hooks.tensors.dtypes import numpy_dtype
@@ -63,7 +64,7 @@ def to_safetensors(records: Iterable[Record], path: str | os.PathLike[str]) -> N
         header[key] = {"dtype": _SAFETENSORS_DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with open(path, "wb") as file:
+    with replacing(path) as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for key in keys:
             value = np.ascontiguousarray(entries[key].value)

@@ -22,6 +22,8 @@ from opscope.hooks.tensors.dtypes import numpy_dtype
 from opscope.hooks.trace import format as form
 
 _CUT = "the trace was cut short, and ends at its last whole record"
+_LARGEST_FRAME = 256 << 20
+"""Of those that hold no tensor. A damaged length must not fill the memory."""
 _MALFORMED = (ValueError, TypeError, LookupError, OverflowError, struct.error)
 _Index = tuple[list[int], list[str], list[int]]
 """Some records' offsets, names and steps."""
@@ -32,7 +34,8 @@ class TraceFile(Sequence[Record]):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.fspath(path)
-        with open(path, "rb") as file:
+        # Without O_NONBLOCK, a pipe that has no writer would never open.
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             if not file.seekable():
                 raise ValueError(
                     f"{self._path} is a pipe, and a trace is read in place. Save it to a file first."
@@ -170,6 +173,8 @@ class TraceFile(Sequence[Record]):
         kind, length, checksum = self._head(offset)
         if kind != wanted:
             raise ValueError("a frame is of the wrong kind")
+        if length > _LARGEST_FRAME:
+            raise ValueError(f"a frame claims more than {_LARGEST_FRAME >> 20} MiB")
         body = os.pread(self._descriptor, length, offset + form.HEAD.size)
         if xxh3_64_intdigest(body) != checksum:
             raise ValueError("its checksum is wrong")

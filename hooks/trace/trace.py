@@ -25,7 +25,8 @@ class Trace:
 
     `header` holds the `device`, `host`, `rank`, `versions`, `filters` and whether `tensors` were kept.
     `notes` says what could not be seen, or ran differently under capture. `cut` is true for a file that ends
-    before its capture did. After `client.capture`, `value` is what the function returned.
+    before its capture did, and `path` is the file that it was read from. After `client.capture`, `value` is
+    what the function returned.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Trace:
         self.header = dict(header or {})
         self.notes = list(notes)
         self.cut = False
+        self.path: str | None = None
         self.value: Any = None
         self._records = records
         self._positions: dict[str | tuple[str, int], int] = {}
@@ -48,8 +50,9 @@ class Trace:
 
         Raises ValueError for a file that is no trace, or is of a later version.
         """
-        trace = cls()
-        trace._open(path)
+        file = TraceFile(path)
+        trace = cls(file, file.header, file.notes)
+        trace.cut, trace.path = file.cut, os.fspath(path)
         return trace
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -102,10 +105,6 @@ class Trace:
 
     def _repr_html_(self) -> str:
         return table.as_html(self)
-
-    def _open(self, path: str | os.PathLike[str]) -> None:
-        file = self._records = TraceFile(path)
-        self.header, self.notes, self.cut = file.header, file.notes, file.cut
 
     def _running(self) -> Recorder:
         raise RuntimeError("this trace's capture has ended; call this inside its `with capture()` block")

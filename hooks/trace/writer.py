@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from opscope.hooks.files import replacing
 from opscope.hooks.ops.record import Record, StoredValue
 from opscope.hooks.recording.sink import LiveCall, Sink
 from opscope.hooks.tensors.arrays import raw_bytes
@@ -19,12 +19,10 @@ from opscope.hooks.trace import format as form
 _INTERVAL = 0.05  # Seconds that a record may wait for company.
 _MOST_WAITING = 256
 _MOST_BUFFERED = 1 << 20
-# Linux gives a larger write larger pages, which a virtual machine often has to get back from its host first.
-_WRITE_BYTES = 256 << 10
 _PER_INDEX = 4096
 _REMEMBERED = 1 << 18  # A tensor that comes back after this many others is stored again.
 
-Write = Callable[[memoryview, int], None]
+Write = Callable[[memoryview, int], object]
 """Takes the file's next bytes, which it may not keep, and the number of records written so far.
 
 It is called at least every `_INTERVAL`, if only with no bytes, so it may hold some back until the next call.
@@ -170,33 +168,6 @@ class TraceWriter(Sink):
             raise
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Raises the OSError that writing `path` would, before any work is spent. It changes nothing."""
-    existed = os.path.exists(path)
-    open(path, "ab").close()
-    if not existed:
-        os.unlink(os.path.realpath(path))
-
-
-def new_file(path: str | os.PathLike[str]) -> BinaryIO:
-    """A file that takes the place of `path`. A trace that has the old file open keeps reading that."""
-    check_writable(path)
-    if os.path.isfile(path):
-        os.unlink(os.path.realpath(path))
-    return open(path, "wb", buffering=0)
-
-
-def write_to(file: BinaryIO) -> Write:
-    def write(data: memoryview, count: int) -> None:
-        try:
-            while data:
-                data = data[file.write(data[:_WRITE_BYTES]) :]
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, file.name) from None
-
-    return write
-
-
 def write_trace(
     path: str | os.PathLike[str],
     records: Iterable[Record],
@@ -205,15 +176,10 @@ def write_trace(
     whole: bool,
 ) -> None:
     """A file at `path` is replaced only once the new one is complete."""
-    check_writable(path)
-    target = os.path.realpath(path)
-    with tempfile.TemporaryDirectory(dir=os.path.dirname(target), prefix=".opscope-") as folder:
-        draft = os.path.join(folder, "trace")
-        with new_file(draft) as file, TraceWriter(write_to(file), values=False) as writer:
-            writer.whole = whole
-            writer.describe(header)
-            for note in notes:
-                writer.note(note)
-            for record in records:
-                writer.add(record, None)
-        os.replace(draft, target)
+    with replacing(path) as file, TraceWriter(lambda data, _: file.write(data), values=False) as writer:
+        writer.whole = whole
+        writer.describe(header)
+        for note in notes:
+            writer.note(note)
+        for record in records:
+            writer.add(record, None)

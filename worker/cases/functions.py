@@ -46,9 +46,9 @@ def framework_of(name: str, function: Callable[..., Any]) -> str:
 
 
 def op_name(name: str) -> str:
-    """`add` for `torch.add`, `torch.Tensor.add` and `torch.ops.aten.add.Tensor`."""
-    parts = name.split(".")
-    return parts[3] if parts[1] == "ops" and len(parts) > 4 else parts[-1]
+    """What a trace calls the function with this dotted name."""
+    library = name.partition(".")[0]
+    return adapter(library, Caller).op_name(name) if provides(library, Caller) else name.rpartition(".")[2]
 
 
 def is_in_place(name: str) -> bool:

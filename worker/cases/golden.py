@@ -12,8 +12,8 @@ from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.judgement import Fault, Judgement
 from opscope.hooks.auditing.reference.process import REFERENCE
-from opscope.hooks.frameworks.caller import NoBackward
-from opscope.hooks.frameworks.registry import FRAMEWORKS
+from opscope.hooks.frameworks.caller import Caller, NoBackward
+from opscope.hooks.frameworks.registry import FRAMEWORKS, adapter, provides
 from opscope.hooks.frameworks.replayer import REFERENCE_FAILED
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.tensors.formats import eps_of
@@ -24,6 +24,10 @@ from opscope.worker.cases.kernel import Kernel, same_bits
 # What ops-test-kit takes for the half of a tolerance that a row leaves out.
 _USUAL_RTOL, _USUAL_ATOL = 1e-4, 1e-8
 _LARGE_BYTES = 64 << 20
+
+
+class ReferenceLost(Exception):
+    """The case ran, and opscope failed to judge it."""
 
 
 class Golden:
@@ -49,9 +53,9 @@ class Golden:
             judgement = judgement.with_evidence(lambda _: None)
         if sum(array.nbytes for array in call.inputs) > _LARGE_BYTES:
             REFERENCE.rest()  # Not after every case, because it may restart the process.
-        if judgement.reason in (REFERENCE_FAILED, REFERENCE_LOST) and (
-            self._case.reference or self._is_builtin
-        ):
+        if judgement.reason == REFERENCE_LOST:
+            raise ReferenceLost(f"{judgement.reason}: {judgement.detail}")
+        if judgement.reason == REFERENCE_FAILED and (self._case.reference or self._is_builtin):
             problem = f"the reference {self._name} failed: {judgement.detail}. Name another, or `disable`"
             raise BadCase("golden_api", problem)
         return replace(judgement, fault=judgement.fault and _on_device(judgement.fault, call, got, compared))
@@ -70,13 +74,13 @@ class Golden:
             framework=self._framework,
             op=op_name(self._name),
             template=template or kernel.template_without_outs or kernel.template,
-            changes=(0,) * is_in_place(self._name),
+            changes=(0,) if is_in_place(self._name) else (),
         )
 
     @property
     def _is_builtin(self) -> bool:
-        library, *rest = self._name.split(".")
-        return library in FRAMEWORKS and (rest[0] != "ops" or len(rest) < 3 or rest[1] == "aten")
+        library = self._name.partition(".")[0]
+        return provides(library, Caller) and adapter(library, Caller).is_builtin(self._name)
 
     def _callable(self, count: int) -> Callable[..., Any] | None:
         if self._is_builtin and not (self._case.reference or self._kernel.returns_numbers):

@@ -106,7 +106,7 @@ class CaseRunner:
             self._scores[_phase(call)] = judgement.score
         elif not when:
             reason = ": ".join(filter(None, (judgement.reason, judgement.detail)))
-            self._notes.append(f"{'backward ' * call.backward}unchecked: {reason}")
+            self._notes.append(f"backward unchecked: {reason}" if call.backward else f"unchecked: {reason}")
 
     def _finding(self, call: OpCall, got: Results, fault: Fault, when: str = "") -> Finding:
         inputs, outputs = (

@@ -55,6 +55,13 @@ class TorchCaller(Caller):
             if not _has_ops(library):
                 raise NotInstalled(f"the op library torch.ops.{library} is not installed")
 
+    def op_name(self, name: str) -> str:
+        """`add` for `torch.add`, `torch.Tensor.add` and `torch.ops.aten.add.Tensor`."""
+        return name.split(".")[:4][-1] if name.startswith("torch.ops.") else super().op_name(name)
+
+    def is_builtin(self, name: str) -> bool:
+        return name.startswith("torch.ops.aten.") or not name.startswith("torch.ops.")
+
     def lacks_kernel(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) and str(error).startswith("Could not run '")
 

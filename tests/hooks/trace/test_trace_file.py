@@ -190,3 +190,13 @@ def test_a_made_up_frame_with_a_right_checksum_is_read_or_refused(scratch, data)
         contents(trace), repr(trace), "add.0.forward" in trace
     except ValueError as error:
         assert str(scratch) in str(error)
+
+
+def test_a_block_that_raises_leaves_the_earlier_file_and_its_own_records(tmp_path):
+    with capture(path=tmp_path / "run.opscope"):
+        run()
+    with pytest.raises(KeyError), capture(path=tmp_path / "run.opscope") as trace:
+        same(np.ones(1))
+        raise KeyError
+    assert (len(trace), trace.path) == (1, str(tmp_path / "run.partial.opscope"))
+    assert len(Trace.load(tmp_path / "run.opscope")) == 5
