@@ -105,14 +105,13 @@ def test_each_write_fails_in_turn_and_every_file_is_the_old_one_or_a_whole_new_o
             break
         now = contents()
         assert set(now) - set(whole) <= {"r.partial.opscope"}
-        old = {Path(name) for name in whole if now[name] == b"old"}
-        for name in map(str, set(map(Path, whole)) - old):
+        old = {name for name in whole if now[name] == b"old"}
+        for name in whole.keys() - old:
             assert_whole(Path("out", name), whole[name])
-        if status != usual:  # A result file gets a second chance at the end.
+        if old or status != usual:  # Neither, where a file of results has had a second chance at the end.
             assert status == 2 and "No space left" in printed and "out/r" in printed
-        assert status == 2 or not old
-        refused_before_the_run = len(old) == len(whole)
-        assert refused_before_the_run or len(old) == 1 or len({path.stem for path in old}) <= 1
+        if len(old) < len(whole):  # Else it was refused before the run.
+            assert len(old) <= 1 or all(name.startswith("repro") for name in old)
     assert (number >= 3, status) == (True, usual)
 
 
@@ -173,7 +172,8 @@ def test_a_signal_keeps_what_was_found(run, until, command, stop, said):
         process.send_signal(stop)
         assert said in process.communicate()[0]
     assert process.returncode == 128 + stop
-    assert b"tanh" in next(iter(contents().values()))
+    [written] = contents().values()
+    assert b"rough" in written
 
 
 def test_an_interrupted_comparison_keeps_what_was_found(run, monkeypatch):
