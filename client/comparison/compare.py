@@ -56,7 +56,9 @@ def compare(
             if on_progress:
                 on_progress(len(pairs), len(partners))
     except KeyboardInterrupt as interrupt:
-        so_far = Comparison((name_a, name_b), findings(first, second, pairs), pairs, [], [], "interrupted")
+        so_far = Comparison(
+            (name_a, name_b), findings(first, second, pairs), pairs, [], [], {}, "interrupted"
+        )
         interrupt.report = so_far  # type: ignore[attr-defined]
         raise
     excuse_overwritten(pairs)
@@ -71,12 +73,17 @@ def compare(
         *_unmatched(second, {record.id for record in alike.values()}, [pair.b for pair in pairs]),
     ]
     notes = _notes_on_modules(first, second)
+    unseen: dict[str, str] = {}
     for side, trace in zip((first, second), traces, strict=True):
         notes += [f"{side.label}: {note}" for note in trace.notes]
+        if isinstance(regions := trace.header.get("unseen"), dict):
+            unseen |= {f"{side.label}: {what}": str(advice) for what, advice in regions.items()}
     if any(pair.result and pair.result.distance.estimated for pair in pairs):
         notes.append("Errors are estimated from summaries. Capture both runs with tensors for exact ones.")
     stopped = "; ".join(_early_ends(traces, unmatched)) or None
-    return Comparison((name_a, name_b), findings(first, second, pairs), pairs, unmatched, notes, stopped)
+    return Comparison(
+        (name_a, name_b), findings(first, second, pairs), pairs, unmatched, notes, unseen, stopped
+    )
 
 
 def _early_ends(traces: list[Trace], unmatched: list[tuple[int, str, Record]]) -> Iterator[str]:

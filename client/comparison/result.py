@@ -54,6 +54,7 @@ class Comparison(Report):
         pairs: list[Pair],
         unmatched: list[tuple[int, str, Record]],
         notes: list[str],
+        unseen: dict[str, str],
         stopped: str | None,
     ) -> None:
         """Each unmatched record comes with the number of pairs that ran before it, and its side."""
@@ -66,7 +67,7 @@ class Comparison(Report):
         unchecked = [
             Unchecked(pair.a.name, pair.a.op, pair.remark) for pair in pairs if pair.status == "unchecked"
         ]
-        super().__init__(Outcome(findings, verdicts, unchecked, notes), stopped=stopped)
+        super().__init__(Outcome(findings, verdicts, unchecked, notes, unseen=unseen), stopped=stopped)
         self._names = names
         self._remarks = [pair.remark for pair in pairs]
         self._unmatched = [
@@ -76,7 +77,7 @@ class Comparison(Report):
 
     def _json(self) -> dict[str, Any]:
         shared = super()._json()
-        kept = "complete", "checked", "findings", "notes", "stopped", "unchecked"
+        kept = "complete", "checked", "findings", "notes", "stopped", "unseen", "unchecked"
         return {
             "a": self._names[0],
             "b": self._names[1],

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +16,7 @@ from opscope.hooks.auditing.findings_log import FindingsLog, Update
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.saved_inputs import SavedInputs
 from opscope.hooks.auditing.sink import AuditSink
+from opscope.hooks.auditing.unsupported import watching_unsupported
 from opscope.hooks.frameworks.tensors import tensors_of
 from opscope.hooks.ops.arguments import leaves
 from opscope.hooks.ops.call import Array
@@ -25,7 +25,6 @@ from opscope.hooks.recording.filters import Filters
 from opscope.hooks.recording.recorder import Recorder
 
 _BUDGET_MIB = 512
-_UNSUPPORTED = {"jax": "JAX", "onnxruntime": "ONNX Runtime", "tensorflow": "TensorFlow"}
 
 
 @dataclass(slots=True)
@@ -51,11 +50,10 @@ def auditing(
     REFERENCE.rest()  # A case table may have left its own references there.
     REFERENCE.warm_up()
     try:
-        with Recorder(sink, filters):
+        with watching_unsupported(log), Recorder(sink, filters):
             yield run
         for key in sink.unused_references:
             log.note(f"No op named {key!r} ran, so its reference was not used.")
-        _report_unsupported(log)
     finally:
         if os.getpid() == pid:  # A forked child leaves the block too, and the audit is not its own.
             saved_inputs.close()
@@ -68,16 +66,6 @@ def _memory_budget() -> int:
     if not text.isdecimal():
         raise ValueError(f"OPSCOPE_AUDIT_MEMORY_MIB is {text!r}; give a whole number of MiB")
     return int(text) << 20
-
-
-def _report_unsupported(log: FindingsLog) -> None:
-    """An imported framework need not have run, so it is blamed only where nothing else was judged."""
-    for module, name in _UNSUPPORTED.items():
-        if module in sys.modules and not log.checked:
-            log.unseen(
-                f"{name} is not supported, so its ops are not seen",
-                "opscope audits PyTorch and MindSpore, and functions given to wrap_primitive",
-            )
 
 
 def _arrays_in(value: object) -> Iterator[Array]:

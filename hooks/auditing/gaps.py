@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opscope.hooks.frameworks.replayer import NO_KERNEL, OPAQUE, REFERENCE_FAILED
-from opscope.hooks.ops.traits import RANDOM, UNINITIALISED
+from opscope.hooks.ops.traits import RANDOM, STORAGE_VIEW, UNINITIALISED
 
 RAISED = "it raised"
 COLLECTIVE = "collective"
@@ -15,7 +15,7 @@ WHOLE_MODULE = "module with no reference"
 INPUTS_LOST = "its inputs could not be kept"
 REFERENCE_LOST = "the reference process was lost"
 
-NOTHING_TO_JUDGE = frozenset({RANDOM, UNUSED_RANDOM, UNINITIALISED, RAISED})
+NOTHING_TO_JUDGE = frozenset({RANDOM, UNUSED_RANDOM, UNINITIALISED, STORAGE_VIEW, RAISED})
 """Such a record computes nothing that could be right or wrong, so it leaves a report complete."""
 
 LOST = frozenset({INPUTS_LOST, REFERENCE_LOST})

@@ -18,7 +18,7 @@ from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import RANDOM, NoReference, Replayer
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
-from opscope.hooks.ops.traits import Traits
+from opscope.hooks.ops.traits import OUTSIDE_INPUTS, STORAGE_VIEW, Traits
 
 
 @dataclass(slots=True)
@@ -122,6 +122,8 @@ class RecordCheck:
 
     def _judge(self) -> Judgement:
         call, got, traits = self.call, self._got, self._forward.traits
+        if traits.skip == STORAGE_VIEW and call.backward:  # Unlike the view, its backward computes.
+            return Judgement(reason=OUTSIDE_INPUTS)
         if traits.skip:
             return Judgement(reason=traits.skip)
         replayer = adapter(call.framework, Replayer)

@@ -13,6 +13,8 @@ from opscope.hooks.ops import families as ops
 
 RANDOM = "random"
 UNINITIALISED = "uninitialised memory"
+STORAGE_VIEW = "view of raw storage"
+OUTSIDE_INPUTS = "reads memory outside its inputs"
 NOT_UNIQUE = "more than one right answer"
 
 
@@ -151,7 +153,8 @@ _ROWS: list[tuple[str, Traits]] = [
     (ops.DRAWS, Traits(skip=RANDOM, random=True, overwrites=True)),
     (ops.DROPOUTS, Traits(random=True)),
     (ops.ALLOCATIONS, Traits(skip=UNINITIALISED)),
-    ("as_strided as_strided_copy as_strided_scatter set", Traits(skip="reads memory outside its inputs")),
+    ("as_strided set", Traits(skip=STORAGE_VIEW)),
+    ("as_strided_copy as_strided_scatter", Traits(skip=OUTSIDE_INPUTS)),
     ("amp_update_scale", Traits(skip="gradient scaling")),
     ("amp_foreach_non_finite_check_and_unscale", Traits(skip="gradient scaling", unscales=True)),
     (f"scaled_dot_product_attention {ops.RECURRENT}", Traits(drops=True)),

@@ -108,6 +108,7 @@ class Recorder:
         self.modules, self.provenance = self._forward.modules, self._forward.provenance
         self._hidden_threads = self._emitter.hidden_threads
         self._device = device
+        self._unseen: dict[str, str] = {}
         self._thread: int | None = None
         self._paused = self._suspended = self._noted_threads = False
         self._attachments = ExitStack()
@@ -151,7 +152,7 @@ class Recorder:
         versions = {"opscope": _own_version(), "python": platform.python_version()}
         for framework in self._forward.frameworks.values():
             versions.update(framework.runtime.versions())
-        return {
+        header = {
             "device": self._device or self._emitter.entries.accelerator or "cpu",
             "host": platform.node(),
             "rank": self.rank,
@@ -159,6 +160,7 @@ class Recorder:
             "tensors": self.sink.values,
             "filters": self.filters.as_dict(),
         }
+        return {**header, "unseen": dict(self._unseen)} if self._unseen else header
 
     @property
     def on_own_thread(self) -> bool:
@@ -241,6 +243,7 @@ class Recorder:
 
     def unseen(self, what: str, advice: str = "") -> None:
         """Tells the sink, once, of a region that ran unrecorded. An audit with one is incomplete."""
+        self._unseen[what] = advice
         self._emitter.tell_once(self.sink.unseen, what, advice)
 
     def note_thread(self, name: str) -> None:

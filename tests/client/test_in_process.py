@@ -89,6 +89,22 @@ def test_a_block_that_ran_only_another_framework_is_told_so(monkeypatch, module,
         pass
 
 
+def test_a_run_of_onnx_runtime_among_checked_ops_is_a_gap_and_its_import_is_none(monkeypatch):
+    class InferenceSession:
+        def run(self, outputs, feed):
+            return feed
+
+    monkeypatch.setitem(sys.modules, "onnxruntime", types.SimpleNamespace(InferenceSession=InferenceSession))
+    with audit() as idle:
+        right(VALUES)
+    with audit() as used:
+        InferenceSession().run(None, {"x": right(VALUES)})
+    assert (idle.complete, list(used.unseen)) == (
+        True,
+        ["ONNX Runtime is not supported, so its ops are not seen"],
+    )
+
+
 @pytest.mark.parametrize("inner", [audit, capture])
 def test_a_region_that_an_inner_block_took_leaves_the_outer_one_incomplete(inner):
     with audit() as outer:

@@ -56,3 +56,12 @@ def test_a_mistake_gets_one_message(compare, words, complaint):
     status, out, err = compare(*words)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert complaint in err
+
+
+def test_a_region_that_a_trace_did_not_see_leaves_the_comparison_incomplete(compare):
+    with capture(path="gap"):
+        wrap_primitive(np.tanh)(np.ones(3))
+        with capture():
+            pass
+    status, out, _ = compare("gap", "gap")
+    assert (status, "incomplete (2 regions not seen)" in out.splitlines()[-1]) == (0, True)
