@@ -51,30 +51,9 @@ class Dispatch:
 
     # What clients say.
 
-    def submit(
-        self, client: Peer, id: int, label: str, selector: str, timeout: float, fresh: bool, size: int,
-        payload: bytes,
-    ) -> None:  # fmt: skip
-        if id in client.requests or size < 0 or not timeout > 0 or len(label + selector) > 2 * _LONGEST_NAME:
-            raise ProtocolError("it sent a request with an id that is in use, or with a field out of range")
-        size = max(size, len(payload))
-        request = RequestEntry(
-            client, id, label, selector, timeout, fresh, size, payload, next(self.tickets), self.now
-        )
-        client.requests[id] = request
-        self.counters["submitted"] += 1
-        if size > self._limits.request_bytes:
-            limit = self._limits.describe("request_bytes")
-            self._fail(request, "refused", f"the request has {size:,} bytes, which is past {limit}")
-        elif not self.rotation.can_serve(selector, self.now) and not self._expecting():
-            self._fail_unmatched(request)
-        elif device := self.rotation.submit(request):
-            self._place(request, device)
-        else:
-            self._count_queued(request, 1)
-            if passed := self._passed_limit():
-                self._unqueue(request)
-                self._fail(request, "overloaded", f"the queue is at {passed}; send the request again later")
+    def submit(self, client: Peer, id: int, *fields: Any) -> None:
+        client.requests[id] = request = self._entry(client, id, *fields)
+        self._admit(request)
 
     def cancel(self, client: Peer, id: int) -> None:
         """Answers once the request cannot start: at once, unless a worker has it."""
@@ -115,32 +94,32 @@ class Dispatch:
     # What workers say.
 
     def accept(self, worker: Peer, ticket: int) -> None:
-        if (request := _request_of(worker, ticket)) and request.state == "offered":
+        if (request := request_of(worker, ticket)) and request.state == "offered":
             self._run(request, worker)
 
     def clock(self, worker: Peer, ticket: int, running: bool) -> None:
         """The time that arguments and results take to travel does not count against a timeout."""
-        if (request := _request_of(worker, ticket)) and not request.answered:
+        if (request := request_of(worker, ticket)) and not request.answered:
             if running:
                 request.deadline = self.now + request.timeout
             elif request.deadline < math.inf:
                 request.timeout, request.deadline = request.deadline - self.now, math.inf
 
     def stalled(self, worker: Peer, ticket: int) -> None:
-        if (request := _request_of(worker, ticket)) and not request.answered:
+        if (request := request_of(worker, ticket)) and not request.answered:
             # The client gets no other device to hold up until it shows that it reads again.
             self.rotation.pause(request.client)
             self._send(request.client, (protocol.PING, request.client.sent))
             self.fail_stalled(request)
 
     def pass_to_client(self, worker: Peer, ticket: int, note: bytes, data: Any = None) -> None:
-        if (request := _request_of(worker, ticket)) and not request.answered:
+        if (request := request_of(worker, ticket)) and not request.answered:
             if not request.announced:
                 self._announce(request)
             self._send(request.client, (protocol.PASS, request.id, note), data)
 
     def result(self, worker: Peer, ticket: int, retire: bool, payload: bytes) -> None:
-        request = _request_of(worker, ticket)
+        request = request_of(worker, ticket)
         if request is None or request.state != "sent" or (device := request.device) is None:
             return
         if not request.answered:
@@ -231,10 +210,42 @@ class Dispatch:
 
     # The steps.
 
-    def _place(self, request: RequestEntry, device: DeviceEntry) -> None:
+    def _entry(
+        self, client: Peer, id: int, label: str, selector: str, timeout: float, fresh: bool, size: int,
+        payload: bytes,
+    ) -> RequestEntry:  # fmt: skip
+        if id in client.requests or size < 0 or not timeout > 0 or len(label + selector) > 2 * _LONGEST_NAME:
+            raise ProtocolError("it sent a request with an id that is in use, or with a field out of range")
+        size = max(size, len(payload))
+        return RequestEntry(
+            client, id, label, selector, timeout, fresh, size, payload, next(self.tickets), self.now
+        )
+
+    def _admit(self, request: RequestEntry) -> None:
+        self.counters["submitted"] += 1
+        if request.size > self._limits.request_bytes:
+            limit = self._limits.describe("request_bytes")
+            self._fail(request, "refused", f"the request has {request.size:,} bytes, which is past {limit}")
+        elif not self._can_serve(request) and not self._expecting():
+            self._fail_unmatched(request)
+        elif device := self.rotation.submit(request):
+            self._place(request, device)
+        else:
+            self._count_queued(request, 1)
+            if passed := self._passed_limit():
+                self._unqueue(request)
+                self._fail(request, "overloaded", f"the queue is at {passed}; send the request again later")
+
+    def _can_serve(self, request: RequestEntry) -> bool:
+        return self.rotation.can_serve(request.selector, self.now)
+
+    def _occupy(self, device: DeviceEntry, request: RequestEntry) -> None:
         request.state, request.device, request.ticket = "placed", device, next(self.tickets)
         device.request = request
         self._busy.add(device)
+
+    def _place(self, request: RequestEntry, device: DeviceEntry) -> None:
+        self._occupy(device, request)
         if not device.killable and (request.fresh or request.timeout < math.inf):
             message = "an inproc cluster cannot end a worker, so it offers neither timeout nor fresh; use ipc"
             self._fail(request, "refused", message)
@@ -247,7 +258,11 @@ class Dispatch:
             return
         if request.fresh and device.used:
             self.stop_worker(device)
-        elif worker.key:
+        else:
+            self._hand_over(request, worker)
+
+    def _hand_over(self, request: RequestEntry, worker: Peer) -> None:
+        if worker.key:
             # Its host may be cut off. Until it has answered, the request is certain not to have started.
             request.state = "offered"
             self._send(worker, (protocol.OFFER, request.ticket))
@@ -339,6 +354,6 @@ class Dispatch:
         return device.name, device.host, device.pid, sent_at - request.submitted_at, self.now - sent_at
 
 
-def _request_of(worker: Peer, ticket: int) -> RequestEntry | None:
+def request_of(worker: Peer, ticket: int) -> RequestEntry | None:
     request = worker.device.request if worker.device else None
     return request if request and request.ticket == ticket else None

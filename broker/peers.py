@@ -108,6 +108,10 @@ class RequestEntry:
     """The client has its answer, or wants none. The worker may still be running the request."""
     cancelling: bool = False
     """The client waits to hear that the request is off its device."""
+    gang: Gang | None = None
+    rank: int = 0
+    nproc: int = 0
+    """The size of its gang, if it has one."""
 
     def __str__(self) -> str:
         return f"{self.client.number}.{self.id}"
@@ -119,4 +123,15 @@ class RequestEntry:
             "label": self.label,
             "selector": self.selector,
             "seconds": now - (self.sent_at if self.state == "sent" else self.submitted_at),
+            **({"rank": self.rank, "nproc": self.nproc} if self.gang else {}),
         }
+
+
+@dataclass(slots=True, eq=False)
+class Gang:
+    ranks: list[RequestEntry]
+    hosts: list[str] = field(default_factory=list)
+    """Each rank's, once it is placed."""
+    enlisted: set[int] = field(default_factory=set)
+    """The ranks whose workers have said that they are there."""
+    rendezvous: tuple[str, int] = ("", 0)

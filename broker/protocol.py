@@ -10,12 +10,13 @@ from typing import Any
 
 import msgpack
 
-VERSION = 3
+VERSION = 4
 
 CHUNK_BYTES = 512 << 10
 """The most raw bytes in one message. A slow link carries that between two heartbeats."""
 WINDOW_BYTES = 8 << 20
 """How far a sender may be ahead of its receiver, per request."""
+MOST_RANKS = 4096
 ANY_SPAWN = 0
 """In a STOP, stands for whichever worker the device has. Real spawns count from 1."""
 
@@ -25,7 +26,8 @@ ANY_SPAWN = 0
     SUBMIT, CANCEL, RELEASE, STATUS, STARTED, DONE, FAILED,
     OFFER, ACCEPT, RUN, CLOCK, STALLED, RESULT, FORGET,
     STOP, EXITED, LEAVING, ECHO,
-) = range(25)  # fmt: skip
+    GANG, ENLIST, ENLISTED, MEET, LAST,
+) = range(30)  # fmt: skip
 
 Signatures = dict[int, tuple[type, ...]]
 
@@ -40,6 +42,7 @@ FROM_ROLE = {
     "client": _from_a_peer(
         {
             SUBMIT: (int, str, str, float, bool, int, bytes),
+            GANG: (int, int, str, str, float, bool, int, bytes),
             CANCEL: (int,),
             RELEASE: (int,),
             STATUS: (int,),
@@ -49,6 +52,7 @@ FROM_ROLE = {
     "worker": _from_a_peer(
         {
             ACCEPT: (int,),
+            ENLISTED: (int, str, int),
             CLOCK: (int, bool),
             STALLED: (int,),
             ECHO: (int,),

@@ -20,8 +20,12 @@ from typing import Generic, Protocol, TypeVar
 ANY_DEVICE = ""
 
 
+def kind_of(device: str) -> str:
+    return device.partition(":")[0]
+
+
 def selectors_of(host: str, device: str) -> tuple[str, ...]:
-    kind = device.partition(":")[0]
+    kind = kind_of(device)
     return tuple(dict.fromkeys((ANY_DEVICE, kind, device, f"{host}/{kind}", f"{host}/{device}")))
 
 

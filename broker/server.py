@@ -17,7 +17,7 @@ import msgpack
 import zmq
 
 from opscope.broker import protocol
-from opscope.broker.dispatch import Dispatch
+from opscope.broker.gangs.dispatch import GangDispatch
 from opscope.broker.hosts import Hosts, NotYet
 from opscope.broker.limits import Limits
 from opscope.broker.peers import Peer
@@ -66,7 +66,7 @@ class Broker:
         self._dismissed: OrderedDict[bytes, None] = OrderedDict()
         grace_ends = time.monotonic() + grace
         # Tickets start from the clock, so that a supervisor can tell those of an earlier broker.
-        dispatch = self._dispatch = Dispatch(
+        dispatch = self._dispatch = GangDispatch(
             self._send, self._limits, lambda: time.monotonic() < grace_ends or expecting(), time.time_ns()
         )
         self._hosts = Hosts(dispatch, lambda peer, reason: self._dismiss(peer, reason, retry=True))
@@ -77,9 +77,11 @@ class Broker:
             protocol.PASS: self._pass,
             protocol.STATUS: self._tell_status,
             protocol.SUBMIT: dispatch.submit,
+            protocol.GANG: dispatch.submit_gang,
             protocol.CANCEL: dispatch.cancel,
             protocol.RELEASE: dispatch.forget,
             protocol.ACCEPT: dispatch.accept,
+            protocol.ENLISTED: dispatch.enlisted,
             protocol.CLOCK: dispatch.clock,
             protocol.STALLED: dispatch.stalled,
             protocol.RESULT: dispatch.result,
@@ -97,6 +99,7 @@ class Broker:
                     self._tick()
                     next_tick, dozing = dispatch.now + _TICK_SECONDS * 0.9, dispatch.idle and not heard
                     self._socket.rcvtimeo = int(1000 * (_IDLE_TICK_SECONDS if dozing else _TICK_SECONDS))
+                dispatch.settle()
             for peer in self._peers.values():
                 self._send(peer, (protocol.DISMISS, "the broker has stopped", True))
         finally:

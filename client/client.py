@@ -6,11 +6,12 @@ import copy
 import math
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from opscope.broker.protocol import MOST_RANKS
 from opscope.broker.transport.address import default_file
 from opscope.client.cluster.local import LocalCluster
 from opscope.client.errors import BrokerLost
@@ -56,6 +57,8 @@ class Client(Jobs, Executor):
 
     def run(self, target: Target | Reference, /, *args: Any, **kwargs: Any) -> Any:
         """As `submit(...).result()`, and quicker."""
+        if self._options.nproc:
+            return self.submit(target, *args, **kwargs).result()
         return self._session.run(Request("run", target, args, kwargs), self._options)  # type: ignore[arg-type]
 
     def options(
@@ -65,14 +68,16 @@ class Client(Jobs, Executor):
         timeout: float | None = _UNCHANGED,
         retries: int = _UNCHANGED,
         fresh: bool = _UNCHANGED,
+        nproc: int | None = _UNCHANGED,
     ) -> Client:
         """A view of this client whose requests have other options. Closing the view closes nothing.
 
         `device` is a kind (`cuda`), a device (`cuda:2`) or `host/cuda:2`. `timeout` is in seconds from the
         start on the device. `retries` is how often a request may run again after its worker or the broker was
-        lost. `fresh` runs each request in a process that runs no other.
+        lost. `fresh` runs each request in a process that runs no other. `nproc` runs each request on that
+        many devices at once, as the ranks of a torchrun job, and gives a list of results by rank.
         """
-        given = {"device": device, "timeout": timeout, "retries": retries, "fresh": fresh}
+        given = {"device": device, "timeout": timeout, "retries": retries, "fresh": fresh, "nproc": nproc}
         view = copy.copy(self)
         view._origin = self._origin or self
         view._options = _changed(self._options, {k: v for k, v in given.items() if v is not _UNCHANGED})
@@ -124,7 +129,18 @@ class Client(Jobs, Executor):
         return view
 
     def _send(self, request: Request) -> RequestFuture:
-        return self._session.submit(request, self._options)
+        if (nproc := self._options.nproc) is None:
+            return self._session.submit(request, self._options)
+        if request.kind != "run":
+            raise ValueError(f"nproc is for run, submit, capture and audit, and not for {request.kind}")
+        return self._send_ranks([request] * nproc)
+
+    def _send_ranks(self, ranks: Sequence[Request]) -> RequestFuture:
+        return self._session.submit_gang(ranks, self._options) if self._nproc else self._send(ranks[0])
+
+    @property
+    def _nproc(self) -> int | None:
+        return self._options.nproc
 
     def _abort(self) -> None:
         # The last first, so that a device that is freed finds nothing of this client's to start.
@@ -169,4 +185,8 @@ def _changed(options: RequestOptions, given: dict[str, Any]) -> RequestOptions:
     if not isinstance(retries, int) or retries < 0:
         raise ValueError(f"retries is {retries!r}; give a whole number from 0 up")
     fresh = bool(given.get("fresh", options.fresh))
-    return RequestOptions(device.strip(), math.inf if timeout is None else float(timeout), retries, fresh)
+    nproc = given.get("nproc", options.nproc)
+    if nproc is not None and not (type(nproc) is int and 0 < nproc <= MOST_RANKS):
+        raise ValueError(f"nproc is {nproc!r}; give a whole number from 1 to {MOST_RANKS:,}, or None")
+    seconds = math.inf if timeout is None else float(timeout)
+    return RequestOptions(device.strip(), seconds, retries, fresh, nproc)

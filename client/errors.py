@@ -28,6 +28,14 @@ class OpscopeError(Exception):
     """From `capture`: the records that had arrived."""
     report: Report | None = None
     """From `audit`: the findings that had arrived."""
+    rank: int | None = None
+    """Under `nproc`: the first rank to fail."""
+
+    def __str__(self) -> str:
+        return self._describe() if self.rank is None else f"rank {self.rank} failed first: {self._describe()}"
+
+    def _describe(self) -> str:
+        return super().__str__()
 
 
 class RemoteError(OpscopeError):
@@ -44,7 +52,7 @@ class RemoteError(OpscopeError):
         self.message = message
         self.traceback = traceback
 
-    def __str__(self) -> str:
+    def _describe(self) -> str:
         summary = f"{self.type}: {self.message}" if self.message else self.type
         has_frames = '  File "' in self.traceback
         return f"{summary}\n\nOn the worker:\n{self.traceback.rstrip()}" if has_frames else summary
@@ -66,12 +74,16 @@ class WorkerCrashed(OpscopeError):
         self.exit_code = exit_code
         self.traceback = traceback
 
-    def __str__(self) -> str:
+    def _describe(self) -> str:
         return f"{self.message}\n\n{self.traceback.rstrip()}" if self.traceback else self.message
 
 
 class DeadlineExceeded(OpscopeError):
     """The request ran past its `timeout`, or its client stopped reading, and it was stopped."""
+
+
+class RankStopped(OpscopeError):
+    """Another rank of the gang failed. The gang's own error is that of the other rank."""
 
 
 class NoSuchDevice(OpscopeError):

@@ -85,6 +85,9 @@ class RequestFuture(Future[Any]):
         finally:
             self._owner.withdraw(self._id)
 
+    def start(self, info: RequestInfo) -> None:
+        self.info, self._started = info, True
+
     def settle(self, result: Any = None, error: BaseException | None = None) -> None:
         with contextlib.suppress(futures.InvalidStateError):  # It has just been cancelled.
             if error is None:

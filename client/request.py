@@ -28,6 +28,7 @@ class RequestOptions(NamedTuple):
     timeout: float = float("inf")
     retries: int = 0
     fresh: bool = False
+    nproc: int | None = None
 
 
 @dataclass(slots=True)  # Frozen, it would take several times as long to make.

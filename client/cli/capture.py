@@ -21,13 +21,14 @@ from opscope.client.errors import CLEAN, USER_AT_FAULT, UsageError
 from opscope.client.request import Script
 from opscope.hooks.files import check_writable, is_stream
 from opscope.hooks.printable import printable
+from opscope.hooks.ranks import rank_path
 
 if TYPE_CHECKING:
     from opscope.hooks.trace.trace import Trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target_arguments(parser)
+    add_target_arguments(parser, ranks=True)
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help="the trace file to write")
     parser.add_argument("--tensors", action="store_true", help="keep every value, not only summaries")
     add_filter_arguments(parser)
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     with connect(arguments) as client:
         try:
             with progress("capturing") as show:
-                trace = client.capture(
+                traces = client.capture(
                     target,
                     tensors=arguments.tensors,
                     path=path,
@@ -52,7 +53,10 @@ def run(arguments: argparse.Namespace) -> int:
         except BaseException as error:
             _point_to(getattr(error, "trace", None))
             raise
-    return _conclude(trace, path)
+    if not isinstance(traces, list):
+        return _conclude({path: traces})
+    kept = [rank for rank in range(len(traces)) if arguments.ranks is None or rank in arguments.ranks]
+    return _conclude({rank_path(path, rank): traces[rank] for rank in kept})
 
 
 def _check_output(path: str, arguments: argparse.Namespace) -> None:
@@ -72,7 +76,7 @@ def _run_as_rank(target: str | Script, path: str, arguments: argparse.Namespace)
     if not isinstance(target, Script):
         raise UsageError("under torchrun, TARGET is the script that torchrun would run")
     rank = int(os.environ["RANK"])
-    path = str(Path(path).with_suffix(f".rank{rank}{Path(path).suffix}"))
+    path = rank_path(path, rank)
     wanted = arguments.ranks is None or rank in arguments.ranks
     recording = capture(tensors=arguments.tensors, path=path, **filter_options(arguments))
     trace = None
@@ -83,7 +87,7 @@ def _run_as_rank(target: str | Script, path: str, arguments: argparse.Namespace)
         print(Runner.describe(error)[2], end="", file=sys.stderr)
         _point_to(trace)
         return USER_AT_FAULT
-    return CLEAN if trace is None else _conclude(trace, path)
+    return CLEAN if trace is None else _conclude({path: trace})
 
 
 def _run_script(script: Script) -> None:
@@ -108,13 +112,14 @@ def _point_to(trace: Trace | None) -> None:
         print(f"The {len(trace):,} records so far are in {where}", file=sys.stderr)
 
 
-def _conclude(trace: Trace, path: str) -> int:
+def _conclude(traces: dict[str, Trace]) -> int:
     from opscope.hooks.trace import table
 
-    if trace.path:
-        print(f"{table.title(trace)}: {printable(path)}, {decimal(os.path.getsize(path))}")
-    for line in table.note_lines(trace):
+    for path, trace in traces.items():
+        if trace.path:
+            print(f"{table.title(trace)}: {printable(path)}, {decimal(os.path.getsize(path))}")
+    for line in dict.fromkeys(line for trace in traces.values() for line in table.note_lines(trace)):
         print(line)
-    if not trace:
+    if not any(traces.values()):
         raise UsageError("no op was recorded. Check the filters, and that TARGET runs the model.")
     return CLEAN

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from opscope.broker.protocol import MOST_RANKS
 from opscope.client.errors import UsageError
 from opscope.client.request import Script
 
@@ -19,13 +20,17 @@ _FORMS = "file.py:function, package.module:function, script.py -- ARGS or -m pac
 _LARGEST_SOURCE = 16 << 20
 
 
-def add_target_arguments(parser: argparse.ArgumentParser) -> None:
+def add_target_arguments(parser: argparse.ArgumentParser, ranks: bool = False) -> None:
     parser.add_argument("target", metavar="TARGET", nargs="?", help=_FORMS)
     parser.add_argument("-m", dest="module", metavar="PACKAGE", help="run this as `python -m` would")
-    add_cluster_arguments(parser)
+    where = add_cluster_arguments(parser)
+    if ranks:
+        where.add_argument(
+            "--nproc", metavar="N", type=_ranks, help="run it on N devices at once, as torchrun would"
+        )
 
 
-def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
+def add_cluster_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     where = parser.add_argument_group("where it runs")
     add_address_argument(where)
     where.add_argument("--device", metavar="SELECTOR", help="a kind (cuda), a device (cuda:2) or host/cuda:2")
@@ -34,6 +39,7 @@ def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument(
         "--timeout", metavar="SECONDS", type=_seconds, help="stop a request that runs for longer than this"
     )
+    return where
 
 
 def add_address_argument(parser: argparse._ActionsContainer) -> None:
@@ -106,7 +112,14 @@ def connect(arguments: argparse.Namespace) -> Iterator[Client]:
             devices = "auto" if arguments.devices is None else arguments.devices
             address = stack.enter_context(LocalCluster(devices, init=arguments.init)).address
         client = stack.enter_context(Client(address))
-        yield client.options(device=arguments.device, timeout=arguments.timeout)
+        nproc = getattr(arguments, "nproc", None)
+        yield client.options(device=arguments.device, timeout=arguments.timeout, nproc=nproc)
+
+
+def _ranks(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) <= MOST_RANKS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of devices from 1 to {MOST_RANKS:,}")
+    return int(text)
 
 
 def _seconds(text: str) -> float:

@@ -235,7 +235,8 @@ class IoLoop:
 
     def _send(self, request: PendingRequest) -> None:
         if self._connection and not request.sent and not request.withdrawn and request.id in self.pending:
-            self._connection.send(request.submission)
+            if request.submission:
+                self._connection.send(request.submission)
             request.sent = True
 
     def _send_all(self) -> None:

@@ -25,6 +25,7 @@ from opscope.client.errors import (
     NoSuchDevice,
     OpscopeError,
     Overloaded,
+    RankStopped,
     Refused,
     RemoteError,
     WorkerCrashed,
@@ -40,6 +41,7 @@ _ERRORS = {
     "no_device": NoSuchDevice,
     "overloaded": Overloaded,
     "refused": Refused,
+    "stopped": RankStopped,
 }
 _FREE_RETRIES = 3  # For uploads that were cut off. There is an end to them: the upload may be what kills.
 
@@ -67,19 +69,23 @@ class PendingRequest:
     _chunk_credit = _delivery_credit = _lost_runs = 0
 
     def __init__(
-        self, owner: RequestOwner, id: int, request: Request, packed: Packed, options: RequestOptions
-    ) -> None:
+        self, owner: RequestOwner, id: int, request: Request, packed: Packed, options: RequestOptions,
+        shared: Snapshot | None = None,
+    ) -> None:  # fmt: skip
+        """The ranks of a gang have one `shared` copy of the arguments."""
         self.id = id
         self.future = RequestFuture(id, owner)
         self.needs = needs_of(packed.stored, owner) if packed.stored else {}
         self._references = packed.stored  # So that none is freed for being unreachable.
         self._owner = owner
-        selector, timeout, self._retries, fresh = options
+        selector, timeout, self._retries, fresh, _ = options
         self._on_event, self._on_stream = request.on_event, request.on_stream
         self._on_retry = request.on_retry
-        copy = Snapshot(packed, owner.limits, owner.pool, owner.local, self._retries > 0)
-        self._arguments = copy
-        self.submission = protocol.SUBMIT, id, packed.label, selector, timeout, fresh, copy.size, copy.form
+        copy = shared or Snapshot(packed, owner.limits, owner.pool, owner.local, self._retries > 0)
+        self._arguments, self._shares_arguments = copy, shared is not None
+        fields = id, packed.label, selector, timeout, fresh, copy.size, copy.form
+        self.submission: tuple[Any, ...] = (protocol.SUBMIT, *fields)
+        """Empty for a rank that another submits."""
 
     def hear(self, note: list[Any], data: memoryview | None) -> None:
         """Handles a note from the worker."""
@@ -121,7 +127,7 @@ class PendingRequest:
     def outcome(self, answer: bytes) -> Any:
         """What the job returned. Raises what it raised."""
         outcome, form, kept = msgpack.unpackb(answer)
-        if (segment := self._arguments.segment) and not kept:
+        if (segment := self._arguments.segment) and not kept and not self._shares_arguments:
             self._owner.pool.give_back(segment)
         if outcome == payload.RAISED:
             raise RemoteError(*form)
@@ -147,7 +153,7 @@ class PendingRequest:
         return True
 
     def started(self, info: list[Any]) -> None:
-        self.future.info, self.future._started = RequestInfo(*info), True
+        self.future.start(RequestInfo(*info))
 
     def finish(self, answer: bytes) -> None:
         ring = self._drain_ring()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from opscope.broker.protocol import MOST_RANKS
+from opscope.client.connection.gang import Gang
 from opscope.client.connection.io_loop import IoLoop
 from opscope.client.connection.pending_request import PendingRequest
 from opscope.client.future import RequestFuture
@@ -14,6 +16,7 @@ from opscope.client.shipping.packing import Packer
 from opscope.client.shipping.snapshot import Reference, Snapshot
 
 _MOST_SHARED_PUTS = 24
+_FIRST_GANG_ID = 10**12  # Past any other request's. The ranks of a gang need ids in a row.
 
 
 class Session:
@@ -24,6 +27,7 @@ class Session:
         self._io = IoLoop(address, on_close)
         self._packer = Packer()
         self._ids = itertools.count(1)
+        self._gang_ids = itertools.count(_FIRST_GANG_ID, MOST_RANKS)
 
     def submit(self, request: Request, options: RequestOptions) -> RequestFuture:
         pending = self._prepare(request, options)
@@ -33,6 +37,13 @@ class Session:
             self._io.withdraw(pending.id)
             raise
         return pending.future
+
+    def submit_gang(self, ranks: Sequence[Request], options: RequestOptions) -> RequestFuture:
+        """`ranks` differ only in their callbacks."""
+        self._io.check_open()
+        gang = Gang(self._io, self._gang_ids, ranks, self._packer.pack(ranks[0]), options)
+        gang.start()
+        return gang.future
 
     def run(self, request: Request, options: RequestOptions) -> Any:
         pending = self._prepare(request, options)

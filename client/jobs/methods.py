@@ -26,6 +26,14 @@ class Jobs(ABC):
     def _send(self, request: Request) -> RequestFuture:
         """Submits a request with this client's device, timeout and retries."""
 
+    @abstractmethod
+    def _send_ranks(self, ranks: Sequence[Request]) -> RequestFuture:
+        """As `_send`, for a request with each rank's own callbacks. Without `nproc` there is one."""
+
+    @property
+    @abstractmethod
+    def _nproc(self) -> int | None: ...
+
     def measure(
         self,
         target: Target,
@@ -63,21 +71,24 @@ class Jobs(ABC):
         level: str = "op",
         steps: int | Iterable[int] | None = None,
         ranks: int | Iterable[int] | None = None,
-    ) -> Trace:
+    ) -> Trace | list[Trace]:
         """Runs `target(*args, **kwargs)` on a device and records every op.
 
         `tensors` keeps values as well as summaries. With `path`, records go to that file as they arrive.
         `value=False` leaves the target's result on the worker. `on_progress` is called with the numbers of
         records and of bytes so far. The other arguments are the filters of `opscope.hooks.capture`.
+        Under `nproc` it gives a list by rank, and `run.opscope` stands for `run.rank0.opscope` and so on.
         """
         from opscope.client.jobs.capture import capture
         from opscope.hooks.recording.filters import Filters
 
         filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
         request = Request("capture", target, args, kwargs or {})
-        return capture(
-            self._send, request, filters, tensors=tensors, path=path, value=value, on_progress=on_progress
-        )
+        traces = capture(
+            self._send_ranks, self._nproc, request, filters,
+            tensors=tensors, path=path, value=value, on_progress=on_progress,
+        )  # fmt: skip
+        return traces if self._nproc else traces[0]
 
     def audit(
         self,

@@ -17,6 +17,7 @@ from opscope.broker.shm.segments import Mappings
 from opscope.broker.transport.connection import RETRY_SECONDS, Connection, Lost
 from opscope.worker.crash_log import CrashLog
 from opscope.worker.devices import Device
+from opscope.worker.execution.rendezvous import Rendezvous
 from opscope.worker.execution.request_io import RequestIO
 from opscope.worker.execution.runner import Runner
 from opscope.worker.launch import WorkerConfig
@@ -55,6 +56,7 @@ class _Worker:
         self._used = False
         self._mappings = Mappings()
         self._deferred: deque[list[Any]] = deque()
+        self._rendezvous: Rendezvous | None = None
 
     def serve(self) -> None:
         config = self._config
@@ -88,12 +90,30 @@ class _Worker:
                 connection.send((protocol.ACCEPT, message[1]))
             elif message[0] == protocol.FORGET:
                 self._forget(*message[1:])
+            elif message[0] == protocol.ENLIST:
+                self._enlist(connection, *message[1:])
+            elif message[0] == protocol.MEET and self._rendezvous:
+                self._rendezvous.address, self._rendezvous.port = message[2:]
+
+    def _enlist(self, connection: Connection, ticket: int, client: int, rank: int, hosts: list[str]) -> None:
+        self._leave_gang()
+        self._rendezvous = rendezvous = Rendezvous(ticket, rank, hosts, connection.endpoint)
+        connection.send((protocol.ENLISTED, ticket, rendezvous.address, rendezvous.port))
+
+    def _leave_gang(self) -> bool:
+        """Says whether the gang has left this process unfit for another request."""
+        rendezvous, self._rendezvous = self._rendezvous, None
+        if rendezvous:
+            rendezvous.close()
+        return rendezvous is not None and rendezvous.used
 
     def _run(self, connection: Connection, ticket: int, client: int, id: int, request: bytes) -> None:
         self._crash_log.note(ticket, busy=True)
         self._used = True
         log.debug("request %d.%d starts on %s", client, id, self._config.device[0])
         request_io = RequestIO(connection, self._mappings, ticket, client, self._deferred.append)
+        if self._rendezvous and self._rendezvous.ticket != ticket:  # That gang never started.
+            self._leave_gang()
         retire = False
         try:
             outcome, form = payload.RETURNED, self._call(request_io, client, request)
@@ -105,7 +125,7 @@ class _Worker:
             if retire := self._runner.poisoned():
                 log.warning("request %d.%d left %s unusable", client, id, self._config.device[0])
         try:
-            request_io.end(outcome, form, retire)
+            request_io.end(outcome, form, self._leave_gang() or retire)
         finally:
             self._crash_log.note(ticket, busy=False)
             self._runner.tidy()
@@ -113,8 +133,16 @@ class _Worker:
     def _call(self, request_io: RequestIO, client: int, request: bytes) -> Any:
         """In a frame of its own, so that the arguments are unreachable once it has returned."""
         header, buffers = request_io.arguments(request)
-        result = self._runner.run(client, header, buffers, request_io)
-        self._end_if_forked(0)
+        if (rendezvous := self._rendezvous) is None:
+            result = self._runner.run(client, header, buffers, request_io)
+            self._end_if_forked(0)
+        else:
+            with rendezvous.joined():
+                variables = rendezvous.variables(self._config.device[1])
+                result = self._runner.run(client, header, buffers, request_io, variables)
+                self._end_if_forked(0)
+            if rendezvous.rank == 0:
+                request_io.outlast_other_ranks()
         return request_io.hand_over_result(result)
 
     def _end_if_forked(self, status: str | int | None) -> None:

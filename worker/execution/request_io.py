@@ -35,7 +35,7 @@ class RequestIO:
 
     _credit = protocol.WINDOW_BYTES
     _flush_since = -math.inf  # The time for flushes has been saved up since then.
-    _abandoned = _ended = _streaming = False
+    _abandoned = _ended = _streaming = _last = False
     _arguments: weakref.ref[Any] | None = None
     _ring: Ring | None = None
     _told, _told_at = 0, -math.inf  # The ring's position that the client last heard of.
@@ -111,6 +111,13 @@ class RequestIO:
         header, buffers = result
         with self._lock:
             return self._hand_over([header, *buffers], "the result", last=True)
+
+    def outlast_other_ranks(self) -> None:
+        """Waits until the gang's other ranks have ended. That does not count against the timeout."""
+        with self._lock:
+            self._send((protocol.CLOCK, self._ticket, False))
+            while not self._last:
+                self._receive(_WAIT_SECONDS)
 
     def end(self, outcome: int, form: Any, retire: bool) -> None:
         """Sends the request's last message. After it, the connection is the request loop's again."""
@@ -245,6 +252,9 @@ class RequestIO:
             raise self._abandon() from None
         if message is None or message[0] in (protocol.PING, protocol.ECHO):
             return message
+        if message == [protocol.LAST, self._ticket]:
+            self._last = True
+            return None
         if message[:2] != [protocol.PASS, self._ticket]:
             self._defer(message)
             return None

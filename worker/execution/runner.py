@@ -9,7 +9,7 @@ import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +52,20 @@ class Runner:
             ProcessEnvironment(scratch, self._isolation) if self._isolation else ThreadEnvironment(scratch)
         )
 
-    def run(self, client: int, header: bytes, buffers: Sequence[Any], request_io: RequestIO) -> Encoded:
-        """The encoded result. It may share memory with the job's tensors, so send it before `tidy`."""
+    def run(
+        self, client: int, header: bytes, buffers: Sequence[Any], request_io: RequestIO,
+        variables: Mapping[str, str] | None = None,
+    ) -> Encoded:  # fmt: skip
+        """The encoded result. It may share memory with the job's tensors, so send it before `tidy`.
+
+        `variables` are a rank's. The user's modules may read them on import, so they are imported anew.
+        """
         if client not in self.stored:
             self.stored[client] = {}
         context, start = self._environment.set(client, header)
+        if variables:
+            os.environ.update(variables)
+            self._environment.modules.unload()
         if self._output:
             self._output.begin(request_io.printed)
         try:
@@ -74,6 +83,8 @@ class Runner:
                     runtime.synchronize(local_name)
             return encode(result)
         finally:
+            if variables:
+                self._environment.modules.unload()
             if self._output:
                 self._output.end()
 

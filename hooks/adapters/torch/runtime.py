@@ -13,6 +13,7 @@ import torch
 
 from opscope.hooks.adapters.torch.device.precision import settings_in_force
 from opscope.hooks.adapters.torch.device.versions import device_versions
+from opscope.hooks.adapters.torch.rendezvous import as_rank, serve_rendezvous
 from opscope.hooks.frameworks.runtime import Runtime
 
 _C: Any = torch._C
@@ -147,6 +148,8 @@ class TorchRuntime(Runtime):
         if device != "cpu" and back_end and getattr(back_end, "is_initialized", lambda: True)():
             back_end.synchronize(device)
 
+    serve_rendezvous = staticmethod(serve_rendezvous)
+    as_rank = staticmethod(as_rank)
     precision = staticmethod(settings_in_force)
 
     def versions(self) -> dict[str, str]:

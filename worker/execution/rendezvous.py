@@ -1,0 +1,99 @@
+"""A worker as one rank of a gang: where the ranks meet, and the variables that torchrun would set."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator
+from functools import partial
+from urllib.parse import urlsplit
+
+from opscope.hooks.frameworks.registry import FRAMEWORKS, adapter, provides
+from opscope.hooks.frameworks.runtime import Runtime
+from opscope.hooks.import_watch import when_imported
+
+_LOOPBACK = "127.0.0.1"
+
+
+class Rendezvous:
+    """Rank 0 listens from the start, so no other process can take the port that the ranks are told."""
+
+    used = False
+    """Whether the job made a process group. Frameworks cache those, so the worker must not serve again."""
+
+    def __init__(self, ticket: int, rank: int, hosts: list[str], endpoint: str) -> None:
+        """`hosts` has each rank's host, and `endpoint` is where this worker reaches the broker."""
+        self.ticket, self.rank = ticket, rank
+        self._hosts = hosts
+        self._broker = urlsplit(endpoint) if endpoint.startswith("tcp://") else None
+        self._spans_hosts = len(set(hosts)) > 1
+        self._listener: socket.socket | None = None
+        self._servers: list[object] = []
+        self.address, self.port = "", 0
+        """An empty address stands for the broker's host, which each rank knows by a name of its own."""
+        if rank == 0:
+            self.address = self._outward_address() if self._spans_hosts else _LOOPBACK
+            self._listener = socket.create_server((self.address, 0), backlog=socket.SOMAXCONN)
+            self.port = self._listener.getsockname()[1]
+
+    def variables(self, local_device: str) -> dict[str, str]:
+        # The worker of an accelerator sees that one alone, so `set_device(LOCAL_RANK)` must name the first.
+        nodes = self._hosts if local_device == "cpu" else [str(rank) for rank in range(len(self._hosts))]
+        node, groups = nodes[self.rank], list(dict.fromkeys(nodes))
+        variables = {
+            "RANK": self.rank,
+            "WORLD_SIZE": len(nodes),
+            "LOCAL_RANK": nodes[: self.rank].count(node),
+            "LOCAL_WORLD_SIZE": nodes.count(node),
+            "GROUP_RANK": groups.index(node),
+            "GROUP_WORLD_SIZE": len(groups),
+            "ROLE_NAME": "default",
+            "ROLE_RANK": self.rank,
+            "ROLE_WORLD_SIZE": len(nodes),
+            "MASTER_ADDR": self.address or (self._broker and self._broker.hostname) or _LOOPBACK,
+            "MASTER_PORT": self.port,
+            "TORCHELASTIC_RUN_ID": f"opscope-{self.port}",
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+        }
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        if not self._spans_hosts:
+            defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        kept = {name: os.environ.get(name, value) for name, value in defaults.items()}
+        return kept | {name: str(value) for name, value in variables.items()}
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[None]:
+        """Inside it, each framework that is imported can make a process group."""
+        with contextlib.ExitStack() as stack:
+
+            def prepare(framework: str) -> None:
+                runtime = adapter(framework, Runtime)
+                if self._listener:
+                    self._servers.append(runtime.serve_rendezvous(self._listener))
+                stack.enter_context(runtime.as_rank(self._note_use))
+
+            for framework in FRAMEWORKS:
+                if provides(framework, Runtime):
+                    stack.callback(when_imported(framework, partial(prepare, framework)))
+            yield
+
+    def close(self) -> None:
+        self._servers.clear()
+        if self._listener:
+            self._listener.close()
+
+    def _note_use(self) -> None:
+        self.used = True
+
+    def _outward_address(self) -> str:
+        """This host's address on the way to the broker. Connecting a datagram socket sends nothing."""
+        if self._broker is None:
+            return ""
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((self._broker.hostname, self._broker.port))
+            address: str = probe.getsockname()[0]
+        return "" if ipaddress.ip_address(address).is_loopback else address
