@@ -33,6 +33,7 @@ _PING_BYTES = 2 << 20
 _UNREAD_BYTES = 64 << 20  # A client that is this far behind gets no device until it has caught up.
 _QUEUE_SHOWN = 20
 _MOST_DISMISSED = 4096
+_MORE = int(zmq.SNDMORE)
 
 log = logging.getLogger("opscope.broker")
 
@@ -216,7 +217,7 @@ class Broker:
             return False
         header, socket = self._pack(message), self._socket
         try:
-            socket.send(peer.route, zmq.SNDMORE)
+            socket.send(peer.route, _MORE)
         except zmq.ZMQError:
             # It is dropped at the next tick, so that no caller finds the state changed under it.
             peer.gone = True
@@ -226,7 +227,7 @@ class Broker:
             socket.send(header)
             peer.sent += len(header)
         else:
-            socket.send(header, zmq.SNDMORE)
+            socket.send(header, _MORE)
             socket.send(data, copy=False)
             peer.sent += len(header) + len(data)
         if peer.sent - peer.pinged > _PING_BYTES:

@@ -28,6 +28,8 @@ class FutureOwner(Protocol):
 
     def withdraw(self, id: int) -> None: ...
 
+    def is_pending(self, id: int) -> bool: ...
+
     def call_back(self, call: Callable[[], object]) -> None: ...
 
     def prepare_to_wait(self, predicate: Callable[[], bool], timeout: float | None) -> float | None: ...
@@ -45,7 +47,7 @@ class RequestFuture(Future[Any]):
     """Set before the future is done, if the request reached a device."""
 
     _condition: SignalSafeCondition  # type: ignore[assignment]
-    _started = _cancel_announced = _left_cluster = False
+    _started = _cancel_announced = False
 
     def __init__(self, id: int, owner: FutureOwner) -> None:
         super().__init__()
@@ -61,7 +63,7 @@ class RequestFuture(Future[Any]):
 
         False if it has already ended.
         """
-        return self.withdraw() and self._wait(lambda: self._left_cluster, None)
+        return self.withdraw() and self._wait(lambda: not self._owner.is_pending(self._id), None)
 
     def result(self, timeout: float | None = None) -> Any:
         if not self._wait(self.done, timeout):
@@ -96,8 +98,7 @@ class RequestFuture(Future[Any]):
                 self.set_exception(error)
 
     def leave_cluster(self, cancelled: bool) -> None:
-        """Notes that the broker no longer has the request."""
-        self._left_cluster = True
+        """Wakes those who wait for the request to be no longer pending."""
         if cancelled:
             self._set_cancelled()
         self._condition.notify_all()

@@ -6,6 +6,9 @@ write a result into. So a worker's death takes no result with it, and the broker
 A segment is a `memfd`, which the worker opens through /proc. It has no name in /dev/shm, does not count
 against that folder's size, and is freed by the kernel with the last process that has it. Where that cannot
 work, a segment is private memory without a handle, and its bytes travel in chunks.
+
+The user's code only ever sees a segment through a copy-on-write mapping. So an argument or a result behaves as
+private memory, across a fork too, as long as nobody writes to the segment: see `Loan`.
 """
 
 from __future__ import annotations
@@ -14,16 +17,15 @@ import contextlib
 import ctypes
 import mmap
 import os
-import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from opscope.broker.shm import memfd
 
 _MOST_SHARED = 96  # Each takes two descriptors, and many systems allow a process only 1,024.
+_MOST_LENT = 32  # Each of these takes a third.
 _IDLE_SECONDS = 5.0
 _IDLE_BYTES = 2 << 30
 _SMALLEST = 1 << 18
@@ -44,7 +46,6 @@ class Segment:
     """The owner's pid, its descriptor, and a secret name that proves that the two are still this segment."""
 
     def __init__(self, capacity: int, shared: bool) -> None:
-        self.idle_since = 0.0
         if shared:
             with contextlib.suppress(OSError):
                 self.memory = self._share(capacity)
@@ -72,78 +73,78 @@ def private_memory(size: int) -> mmap.mmap:
     return memory
 
 
-def watched_view(memory: mmap.mmap, size: int) -> tuple[memoryview, Any]:
-    """A view of `memory`, and an object that lives exactly as long as anything made from that view."""
-    anchor = (ctypes.c_char * len(memory)).from_buffer(memory)
-    return memoryview(anchor).cast("B")[:size], anchor
+class Loan:
+    """Watches a copy-on-write mapping that has been handed to the user's code."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = weakref.ref(memory)  # Whatever is made from a view of it keeps it alive.
+        self._forks = _forks
+
+    def is_over(self) -> bool:
+        """Whether nothing can read the memory any more: not this process, and not a forked child."""
+        return self._memory() is None and self._forks == _forks
 
 
 class Pool:
-    """A client's segments. Their pages stay mapped between requests, which is what makes them fast."""
+    """A client's segments. Their pages stay mapped between requests, which is what makes them fast.
+
+    It takes no lock, so any thread, finalizer or signal's handler may use it.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # A signal's handler may send a request.
-        self._idle: list[Segment] = []
-        self._returned: deque[Segment] = deque()  # A finalizer may run anywhere, so it must not lock.
+        self._idle: dict[Segment, float] = {}  # With the time since when. Whoever pops one has it.
         self._shared: weakref.WeakSet[Segment] = weakref.WeakSet()
-        self._lent: weakref.WeakSet[Segment] = weakref.WeakSet()
+        self._lent: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
     def take(self, size: int, shared: bool) -> Segment:
         """A segment that the caller gives back, lends out or drops."""
         step = max(_SMALLEST, 1 << max(0, size.bit_length() - 3))
         capacity = (size // step + 1) * step
-        with self._lock:
-            self._collect()
-            for segment in reversed(self._idle):
-                if size <= len(segment.memory) <= 2 * capacity and bool(segment.handle) >= shared:
-                    self._idle.remove(segment)
-                    return segment
-            if len(self._shared) >= _MOST_SHARED:
-                self._idle.clear()
-            segment = Segment(capacity, shared and len(self._shared) < _MOST_SHARED)
-            if segment.handle:
-                self._shared.add(segment)
-            return segment
+        for segment in reversed(self._idle.copy()):
+            fits = size <= len(segment.memory) <= 2 * capacity and (segment.handle or not shared)
+            if fits and self._idle.pop(segment, None) is not None:
+                return segment
+        if len(self._shared) >= _MOST_SHARED:
+            self._idle.clear()
+        segment = Segment(capacity, shared and len(self._shared) < _MOST_SHARED)
+        if segment.handle:
+            self._shared.add(segment)
+        return segment
 
     def give_back(self, segment: Segment) -> None:
         """Only when no worker can touch it any more. Otherwise, drop it."""
-        segment.idle_since = time.monotonic()
-        self._returned.append(segment)
+        self._idle[segment] = time.monotonic()
+        idle_bytes = 0
+        for other in reversed(self._idle.copy()):
+            idle_bytes += len(other.memory)
+            if idle_bytes > _IDLE_BYTES:
+                self._idle.pop(other, None)
 
     def lend(self, segment: Segment, size: int) -> memoryview:
-        """The first `size` bytes, for the caller to keep. The segment returns when they are unreachable."""
-        with self._lock:
-            self._collect()
-            crowded = segment.handle and len(self._lent) >= _MOST_SHARED // 2
-            if segment.handle and not crowded:
-                self._lent.add(segment)
-        if crowded:
+        """The first `size` bytes, as private memory for the caller to keep. Then the segment returns."""
+        if segment.handle is None:
+            anchor = (ctypes.c_char * size).from_buffer(segment.memory)
+            weakref.finalize(anchor, self.give_back, segment).atexit = False
+            return memoryview(anchor).cast("B")
+        memory = _map(*segment.handle, private=True) if len(self._lent) < _MOST_LENT else None
+        if memory is None:
             copy = memoryview(private_memory(size))
             copy[:] = memoryview(segment.memory)[:size]
             self.give_back(segment)
             return copy
-        view, anchor = watched_view(segment.memory, size)
-        weakref.finalize(anchor, self._unlend, segment, _forks).atexit = False
-        return view
+        self._lent.add(memory)
+        weakref.finalize(memory, self._end_loan, segment, Loan(memory)).atexit = False
+        return memoryview(memory)[:size]
 
     def trim(self, everything: bool = False) -> None:
         """Frees the segments that have not been needed lately."""
-        if self._idle or self._returned:
-            with self._lock:
-                self._collect()
-                oldest = time.monotonic() - _IDLE_SECONDS
-                self._idle = [] if everything else [s for s in self._idle if s.idle_since > oldest]
+        for segment, since in self._idle.copy().items():
+            if everything or since < time.monotonic() - _IDLE_SECONDS:
+                self._idle.pop(segment, None)
 
-    def _unlend(self, segment: Segment, forks: int) -> None:
-        if forks == _forks:  # Otherwise a child may still hold the result, and shares its memory.
+    def _end_loan(self, segment: Segment, loan: Loan) -> None:
+        if loan.is_over():
             self.give_back(segment)
-
-    def _collect(self) -> None:
-        while self._returned:
-            self._idle.append(self._returned.popleft())
-            self._lent.discard(self._idle[-1])
-        while sum(len(segment.memory) for segment in self._idle) > _IDLE_BYTES:
-            del self._idle[0]
 
 
 class Mappings:
@@ -155,7 +156,7 @@ class Mappings:
     def open(self, client: int, handle: Sequence[Any], size: int, private: bool = False) -> mmap.mmap | None:
         """None if the segment cannot be reached from here, or is not what `handle` claims.
 
-        With `private`, writes do not reach the client.
+        With `private`, it is a new copy-on-write mapping.
         """
         pid, number, name = handle
         known = None if private else self._open.pop((client, name), None)

@@ -73,19 +73,26 @@ class IoLoop:
 
     # For any thread.
 
-    def start(self, request: PendingRequest, directly: bool = False) -> bytes | None:
-        """Gives the answer if it came `directly`. Otherwise the request's future will have the outcome."""
+    def start(self, request: PendingRequest) -> None:
         self._admit(self.pending, request.id, request)
-        if directly and len(self.pending) == 1 and not request.needs:
-            try:
-                if self._connection_lock.acquire(timeout=_DIRECT_SECONDS) and (answer := self._ask(request)):
-                    return answer
-            finally:
-                try:  # noqa: SIM105  # No Python code may run before this call.
-                    self._connection_lock.release()
-                except RuntimeError:  # It was not taken.
-                    pass
         self._post(partial(self._send, request))
+
+    def start_directly(self, request: PendingRequest) -> bytes | None:
+        """Gives the answer if it comes at once. Otherwise the request's future will have the outcome."""
+        if self.pending or request.needs:
+            self.start(request)
+            return None
+        try:
+            # Another thread's request may have become pending while this one waited for the lock.
+            if self._connection_lock.acquire(True, _DIRECT_SECONDS) and not self.pending:
+                self._admit(self.pending, request.id, request)
+                return self._ask(request)
+        finally:
+            try:  # noqa: SIM105  # A signal's handler could run inside `suppress`, ahead of the release.
+                self._connection_lock.release()
+            except RuntimeError:  # It was not taken.
+                pass
+        self.start(request)
         return None
 
     def ask_status(self, id: int, answer: RequestFuture) -> None:
@@ -94,6 +101,9 @@ class IoLoop:
 
     def withdraw(self, id: int) -> None:
         self._post(partial(self._withdraw, id))
+
+    def is_pending(self, id: int) -> bool:
+        return id in self.pending
 
     def release(self, key: int) -> None:
         self._post(partial(self._release, key))
@@ -263,7 +273,7 @@ class IoLoop:
 
     def _end(self, request: PendingRequest) -> PendingRequest:
         self.pending.pop(request.id, None)
-        request.future.leave_cluster(cancelled=request.withdrawn)
+        request.leave_cluster()
         for key in request.needs:
             if key not in self.stored:  # It was released meanwhile, and may have been fetched since.
                 self.release(key)

@@ -61,6 +61,7 @@ class PendingRequest:
     sent = withdrawn = False
     delivery: SerialExecutor | None = None
 
+    _future: RequestFuture | None = None
     _room: Segment | None = None
     _room_size = _filled = 0
     _ring: tuple[Ring, Segment] | None = None
@@ -74,18 +75,30 @@ class PendingRequest:
     ) -> None:  # fmt: skip
         """The ranks of a gang have one `shared` copy of the arguments."""
         self.id = id
-        self.future = RequestFuture(id, owner)
         self.needs = needs_of(packed.stored, owner) if packed.stored else {}
         self._references = packed.stored  # So that none is freed for being unreachable.
         self._owner = owner
         selector, timeout, self._retries, fresh, _ = options
         self._on_event, self._on_stream = request.on_event, request.on_stream
         self._on_retry = request.on_retry
-        copy = shared or Snapshot(packed, owner.limits, owner.pool, owner.local, self._retries > 0)
+        copy = shared or Snapshot(packed, owner.limits, owner.pool, owner.local)
         self._arguments, self._shares_arguments = copy, shared is not None
         fields = id, packed.label, selector, timeout, fresh, copy.size, copy.form
         self.submission: tuple[Any, ...] = (protocol.SUBMIT, *fields)
         """Empty for a rank that another submits."""
+
+    @property
+    def future(self) -> RequestFuture:
+        """Made on first use, by any thread. A blocking call that is answered at once needs none."""
+        future: RequestFuture = self._future or vars(self).setdefault(
+            "_future", RequestFuture(self.id, self._owner)
+        )
+        return future
+
+    def leave_cluster(self) -> None:
+        """Called when the request is no longer pending."""
+        if self._future or self.withdrawn:
+            self.future.leave_cluster(cancelled=self.withdrawn)
 
     def hear(self, note: list[Any], data: memoryview | None) -> None:
         """Handles a note from the worker."""

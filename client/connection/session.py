@@ -48,7 +48,7 @@ class Session:
     def run(self, request: Request, options: RequestOptions) -> Any:
         pending = self._prepare(request, options)
         try:
-            if (answer := self._io.start(pending, directly=True)) is None:
+            if (answer := self._io.start_directly(pending)) is None:
                 return pending.future.result()
         except BaseException:
             self._io.withdraw(pending.id)
@@ -60,7 +60,7 @@ class Session:
         io.check_open()
         packed = self._packer.pack_value(value)
         shared = io.local and len(io.stored) < _MOST_SHARED_PUTS
-        reference = Reference(Snapshot(packed, io.limits, io.pool, shared, True), packed, io, io.release)
+        reference = Reference(Snapshot(packed, io.limits, io.pool, shared), packed, io, io.release)
         io.stored.add(reference.key)
         return reference
 

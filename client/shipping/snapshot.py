@@ -20,11 +20,11 @@ _keys = itertools.count()
 
 
 class Snapshot:
-    """With `private`, a worker's changes to the arguments never reach it, so it can be sent again."""
+    """A worker's changes to the arguments never reach it, so it can be sent again."""
 
     __slots__ = ("form", "segment", "size")
 
-    def __init__(self, packed: Packed, limits: Limits, pool: Pool, shared: bool, private: bool) -> None:
+    def __init__(self, packed: Packed, limits: Limits, pool: Pool, shared: bool) -> None:
         parts = [packed.header, *packed.buffers]
         self.size = payload.size_of(parts)
         self.segment: Segment | None = None
@@ -39,7 +39,7 @@ class Snapshot:
             )
         self.size, self.segment = block.size, pool.take(block.size, shared)
         block.write(self.segment.memory)
-        self.form = msgpack.packb({"size": block.size, "handle": self.segment.handle, "private": private})
+        self.form = msgpack.packb({"size": block.size, "handle": self.segment.handle})
 
     def chunk(self, offset: int) -> memoryview:
         assert self.segment

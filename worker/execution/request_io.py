@@ -7,7 +7,6 @@ import mmap
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ import msgpack
 from opscope.broker import payload, protocol
 from opscope.broker.payload import Block, Parts
 from opscope.broker.shm.ring import RING_BYTES, Ring
-from opscope.broker.shm.segments import Mappings, private_memory, watched_view
+from opscope.broker.shm.segments import Loan, Mappings, private_memory
 from opscope.broker.transport.connection import Connection, Lost, Rejected
 from opscope.hooks.serialization.codec import Encoded
 
@@ -36,7 +35,7 @@ class RequestIO:
     _credit = protocol.WINDOW_BYTES
     _flush_since = -math.inf  # The time for flushes has been saved up since then.
     _abandoned = _ended = _streaming = _last = False
-    _arguments: weakref.ref[Any] | None = None
+    _arguments: Loan | None = None
     _ring: Ring | None = None
     _told, _told_at = 0, -math.inf  # The ring's position that the client last heard of.
 
@@ -123,7 +122,7 @@ class RequestIO:
         """Sends the request's last message. After it, the connection is the request loop's again."""
         with self._lock:
             self._ended, self._ring = True, None
-            kept = self._arguments is not None and self._arguments() is not None
+            kept = self._arguments is not None and not self._arguments.is_over()
             answer = self._connection.pack((outcome, form, kept))
             self._connection.send((protocol.RESULT, self._ticket, retire or self._abandoned, answer))
 
@@ -137,12 +136,11 @@ class RequestIO:
             raise ValueError(
                 f"the request's size is past {self._connection.limits.describe('request_bytes')}"
             )
-        if (memory := self._map(handle, size, form["private"])) is None:
+        if (memory := self._map(handle, size, private=True)) is None:
             return payload.split(self._pull(key, size))
-        view, anchor = watched_view(memory, size)
         if key == payload.ARGUMENTS:
-            self._arguments = weakref.ref(anchor)
-        return payload.split(view)
+            self._arguments = Loan(memory)
+        return payload.split(memoryview(memory)[:size])
 
     def _map(self, handle: Any, size: int, private: bool = False) -> mmap.mmap | None:
         reachable = handle and self._connection.local

@@ -83,9 +83,11 @@ def test_memory_is_reused_between_requests_and_freed_when_the_client_leaves(shar
     with Client(shared_cluster.address) as client:
         pids = [worker.pid for worker in client.workers()]
         until(lambda: not any(map(segments_of, pids)))
+        before = len(segments_of(os.getpid()))
         for _ in range(10):
             client.run(lambda x: x, np.zeros(MIB))
-        assert all(len(segments_of(pid)) == 2 for pid in pids)
+        assert all(len(segments_of(pid)) <= 2 for pid in pids)
+        assert len(segments_of(os.getpid())) <= before + 3
     until(lambda: not any(map(segments_of, pids)), 4)
 
 
