@@ -7,8 +7,8 @@ A segment is a `memfd`, which the worker opens through /proc. It has no name in 
 against that folder's size, and is freed by the kernel with the last process that has it. Where that cannot
 work, a segment is private memory without a handle, and its bytes travel in chunks.
 
-The user's code only ever sees a segment through a copy-on-write mapping. So an argument or a result behaves as
-private memory, across a fork too, as long as nobody writes to the segment: see `Loan`.
+The user's code only ever sees a segment through a copy-on-write mapping. So an argument or a result behaves
+as private memory, across a fork too, as long as nobody writes to the segment: see `Loan`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from typing import Any
 
 from opscope.broker.shm import memfd
 
-_MOST_SHARED = 96  # Each takes two descriptors, and many systems allow a process only 1,024.
+_MOST_SHARED = 80  # Each takes two descriptors, and many systems allow a process only 1,024.
 _MOST_LENT = 32  # Each of these takes a third.
 _IDLE_SECONDS = 5.0
 _IDLE_BYTES = 2 << 30

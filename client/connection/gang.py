@@ -34,7 +34,7 @@ class Gang:
         self.future = RequestFuture(0, self)
         self._io, self._first_ids, self._requests, self._packed = io, first_ids, ranks, packed
         self._retries, self._options = options.retries, options._replace(retries=0)
-        self._arguments = Snapshot(packed, io.limits, io.pool, io.local, private=True)
+        self._arguments = Snapshot(packed, io.limits, io.pool, io.local)
         self._lock = threading.RLock()
         self._ranks: list[PendingRequest] = []
         self._errors: list[tuple[int, BaseException]] = []  # Of the ranks, in the order of their arrival.
@@ -62,6 +62,9 @@ class Gang:
         for pending in self._ranks:
             pending.future.withdraw()
 
+    def is_pending(self, id: int) -> bool:
+        return bool(self._ranks)
+
     def rank_ended(self, rank: int, future: RequestFuture) -> None:
         """Called when a rank's future is done, and when the rank has left the cluster, in either order."""
         with self._lock:
@@ -73,7 +76,7 @@ class Gang:
             elif future.done() and (error := Future.exception(future)) and rank not in dict(self._errors):
                 self._errors.append((rank, error))
                 self._stop_after(error)
-            if self._ranks and all(p.future.done() and p.future._left_cluster for p in self._ranks):
+            if self._ranks and all(p.future.done() and not self._io.is_pending(p.id) for p in self._ranks):
                 self._conclude()
 
     def _stop_after(self, error: BaseException) -> None:

@@ -95,6 +95,10 @@ class PendingRequest:
         )
         return future
 
+    @future.setter
+    def future(self, future: RequestFuture) -> None:
+        self._future = future
+
     def leave_cluster(self) -> None:
         """Called when the request is no longer pending."""
         if self._future or self.withdrawn:

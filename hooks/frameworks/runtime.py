@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from socket import socket
 from typing import Any, final
 
+from opscope.hooks.frameworks.client_state import ClientState
 from opscope.hooks.frameworks.registry import Part
 
 
@@ -34,6 +35,10 @@ class Runtime(Part, ABC):
     def as_rank(self, on_group: Callable[[], None]) -> AbstractContextManager[None]:
         """Calls `on_group` when the job makes a process group, and ends the groups of a job that returns."""
         return nullcontext()
+
+    def client_state(self, device: str) -> ClientState:
+        """Called once on a worker, before a job can have used the framework."""
+        return ClientState()
 
     def synchronize(self, device: str) -> None:
         """Waits for the work that has been queued on the device."""

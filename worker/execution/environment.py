@@ -30,6 +30,10 @@ class Environment(ABC):
         self._clients: dict[int, UserModules] = {}
 
     @abstractmethod
+    def switch_to(self, client: int) -> None:
+        """Called before each request. Raises `Unusable` if this process must not run it."""
+
+    @abstractmethod
     def set(self, client: int, header: bytes) -> tuple[Context, int]:
         """Gives the header's context, and where it ends."""
 
@@ -79,19 +83,28 @@ class ProcessEnvironment(Environment):
     def __init__(self, scratch: Path, isolation: Isolation) -> None:
         super().__init__(scratch)
         self._isolation = isolation
-        isolation.baseline = isolation.state()
+        self._handover = isolation.start_serving()
         self._undo_takeovers = undo_takeovers()
         self._own_folder = os.getcwd()
         self._resident = set(sys.modules)
         self._client = 0
+        """Whose changes the process holds, or 0."""
+        self._used = False
         self._context: Context | None = None
         self._prefix, self._end = b"", 0  # How a header with that context starts, and where it ends there.
         self._state: State = {}
         self._module_count = 0
 
+    def switch_to(self, client: int) -> None:
+        if client != self._client:
+            self._leave()
+            if self._used:  # The first client keeps a seed that the init file has set.
+                self._handover.enter(client)
+            self._client, self._used = client, True
+
     def set(self, client: int, header: bytes) -> tuple[Context, int]:
         context = self._context
-        if context is None or client != self._client or not header.startswith(self._prefix):
+        if context is None or not header.startswith(self._prefix):
             digest, context, self._end = self._read(header)
             self._clear()
             self._prefix = header[: PREFIX.size]
@@ -116,15 +129,21 @@ class ProcessEnvironment(Environment):
 
     def forget(self, client: int) -> None:
         if client == self._client:
-            self._clear()
+            self._leave()
+        self._handover.forget(client)
         if (modules := self._clients.get(client)) and modules.unload():
             gc.collect()  # A module is a cycle, and its globals may hold much of the device's memory.
         super().forget(client)
 
+    def _leave(self) -> None:
+        client, self._client = self._client, 0
+        self._clear()
+        if client and self._handover.leave(client) and (modules := self._clients.get(client)):
+            modules.unload()
+
     def _build(self, client: int, digest: bytes, context: Context) -> None:
         self._context, self._state = context, {}  # If this fails, `tidy` will take it down.
         self._enter_modules(client, digest, context)
-        self._client = client
         if reused := [state for name, state in self.modules.effects.items() if name in self.modules.shown]:
             self._isolation.restore(reused[-1])  # The latest includes the earlier ones.
         first, others = self.modules.roots(context)
@@ -156,6 +175,9 @@ class ThreadEnvironment(Environment):
     _lock: ClassVar = threading.Lock()
     _running: ClassVar[dict[Environment, None]] = {}
     _entered: ClassVar[dict[UserModules, None]] = {}
+
+    def switch_to(self, client: int) -> None:
+        """The process is not this worker's to change."""
 
     def set(self, client: int, header: bytes) -> tuple[Context, int]:
         digest, context, end = self._read(header)

@@ -19,10 +19,10 @@ from opscope.hooks.frameworks.registry import FRAMEWORKS, adapter, provides
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.import_watch import around_import
 from opscope.worker.devices import Device
+from opscope.worker.execution.handover import Handover
 
 State = dict[str, Any]
 
-_SIGNALS = (signal.SIGALRM, signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE, signal.SIGTERM)
 _RESOURCES = (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE)
 
 
@@ -84,14 +84,15 @@ _WRITERS: dict[str, Callable[[Any], object]] = {
 def undo_takeovers() -> Callable[[], None]:
     """Gives a function that puts back, as it is now, what costs too much to look at after every request."""
     # A handler that was set from C reads as None, and cannot be set again.
-    handlers = {number: handler for number in _SIGNALS if (handler := signal.getsignal(number)) is not None}
+    handlers = {n: handler for n in signal.valid_signals() if (handler := signal.getsignal(n)) is not None}
     limits = {kind: resource.getrlimit(kind) for kind in _RESOURCES}
     streams = {number: os.dup(number) for number in (1, 2)}
     trace, profile = sys.gettrace(), sys.getprofile()
     os.umask(mask := os.umask(0o077))
 
     def undo() -> None:
-        signal.alarm(0)
+        for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):
+            signal.setitimer(timer, 0)
         for number, handler in handlers.items():
             if signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
@@ -113,10 +114,19 @@ class Isolation:
     def __init__(self, device: Device) -> None:
         self.runtimes: dict[str, Runtime] = {}
         self._device = device
+        self._handover: Handover | None = None
         self.baseline = self.state()
         for framework in FRAMEWORKS:
             if provides(framework, Runtime):
                 around_import(framework, partial(self._importing, framework))
+
+    def start_serving(self) -> Handover:
+        """Takes the process as it is now, after its init file, as the baseline."""
+        self.baseline = self.state()
+        self._handover = Handover()
+        for runtime in self.runtimes.values():
+            self._handover.add(runtime.client_state(self._device.local_name))
+        return self._handover
 
     def current(self) -> State:
         """Good for a comparison only: it changes with the settings."""
@@ -141,9 +151,12 @@ class Isolation:
     def _importing(self, framework: str) -> Iterator[None]:
         """A framework stays imported, so what its import changes has to outlast the request."""
         before = self.state()
-        yield
-        runtime = adapter(framework, Runtime)
-        runtime.bind(self._device.local_name, self._device.threads)
+        with self._handover.keeping_changes() if self._handover else contextlib.nullcontext():
+            yield
+            runtime = adapter(framework, Runtime)
+            runtime.bind(self._device.local_name, self._device.threads)
+        if self._handover:
+            self._handover.add(runtime.client_state(self._device.local_name))
         self.runtimes = {**self.runtimes, framework: runtime}
         after = self.state()
         kept = {**self.baseline, framework: after[framework]}

@@ -17,6 +17,7 @@ from opscope.broker.shm.segments import Mappings
 from opscope.broker.transport.connection import RETRY_SECONDS, Connection, Lost
 from opscope.worker.crash_log import CrashLog
 from opscope.worker.devices import Device
+from opscope.worker.execution.handover import Unusable
 from opscope.worker.execution.rendezvous import Rendezvous
 from opscope.worker.execution.request_io import RequestIO
 from opscope.worker.execution.runner import Runner
@@ -38,6 +39,8 @@ def serve(config: WorkerConfig, stop: threading.Event | None = None) -> int:
         if stop is None:
             log_to(runner.log)
         _Worker(config, runner, crash_log, stop or threading.Event()).serve()
+    except Unusable as error:  # The broker places a request that has not been started again.
+        log.info("the worker of %s makes way for a new one: a job has left %s", config.device[0], error)
     except BaseException as error:
         crash_log.write(Runner.describe(error)[2])
         return 1
@@ -97,6 +100,8 @@ class _Worker:
 
     def _enlist(self, connection: Connection, ticket: int, client: int, rank: int, hosts: list[str]) -> None:
         self._leave_gang()
+        # Now, while the loss of this worker only puts the gang back in the queue.
+        self._runner.switch_to(client)
         self._rendezvous = rendezvous = Rendezvous(ticket, rank, hosts, connection.endpoint)
         connection.send((protocol.ENLISTED, ticket, rendezvous.address, rendezvous.port))
 
@@ -108,6 +113,7 @@ class _Worker:
         return rendezvous is not None and rendezvous.used
 
     def _run(self, connection: Connection, ticket: int, client: int, id: int, request: bytes) -> None:
+        self._runner.switch_to(client)
         self._crash_log.note(ticket, busy=True)
         self._used = True
         log.debug("request %d.%d starts on %s", client, id, self._config.device[0])

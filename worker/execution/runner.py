@@ -52,6 +52,10 @@ class Runner:
             ProcessEnvironment(scratch, self._isolation) if self._isolation else ThreadEnvironment(scratch)
         )
 
+    def switch_to(self, client: int) -> None:
+        """Raises `Unusable` if an earlier client has left this process unfit for that one."""
+        self._environment.switch_to(client)
+
     def run(
         self, client: int, header: bytes, buffers: Sequence[Any], request_io: RequestIO,
         variables: Mapping[str, str] | None = None,

@@ -196,7 +196,7 @@ class Supervisor:
         slot.failed_starts = slot.failed_starts + 1 if failed_start else 0
         backoff = min(_FIRST_BACKOFF * 2 ** min(slot.failed_starts - 1, 10), _LONGEST_BACKOFF)
         slot.start_at = time.monotonic() + backoff if failed_start else 0.0
-        if failed_start or not slot.stopped:
+        if failed_start or (not slot.stopped and (end.signal or end.exit_code)):
             when = " at start" if failed_start else ""
             log.warning("the worker of %s %s%s", slot.device.name, end.cause, when)
         slot.worker, slot.stopped, slot.last_end = None, False, end

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
+from opscope.hooks.adapters.torch.client_state import TorchClientState
 from opscope.hooks.adapters.torch.device.precision import settings_in_force
 from opscope.hooks.adapters.torch.device.versions import device_versions
 from opscope.hooks.adapters.torch.rendezvous import as_rank, serve_rendezvous
+from opscope.hooks.frameworks.client_state import ClientState
 from opscope.hooks.frameworks.runtime import Runtime
 
 _C: Any = torch._C
@@ -141,6 +143,9 @@ class TorchRuntime(Runtime):
             for (read, write), value in zip(_SETTINGS, state, strict=True):
                 if read() != value:
                     write(value)
+
+    def client_state(self, device: str) -> ClientState:
+        return TorchClientState(device)
 
     def synchronize(self, device: str) -> None:
         back_end = getattr(torch, device.partition(":")[0], None)
