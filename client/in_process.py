@@ -54,14 +54,14 @@ def audit(
     finally:
         outcome = builder.finish()
     outcome.last_op, report.stopped = "", None
-    report.device = outcome.device = _accelerator_among(run.device_kinds)
+    report.device = outcome.device = _accelerator_among(run.devices)
     if not outcome.checked and os.getpid() == pid:
         report.stopped = why_nothing_was_checked(outcome, filters)
         warnings.warn(f"opscope: {report.stopped}", RuntimeWarning, stacklevel=3)
 
 
-def _accelerator_among(kinds: set[str]) -> str:
-    return min(kinds - {"cpu"} or kinds, default="")
+def _accelerator_among(devices: set[str]) -> str:
+    return min(devices - {"cpu"} or devices, default="")
 
 
 def _found(name: str) -> Callable[..., Any]:

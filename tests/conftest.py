@@ -38,6 +38,19 @@ def each_device(request):
     return request.param
 
 
+@pytest.fixture
+def cpu_formats(monkeypatch):
+    """`cpu_formats("tf32")` has this process take its CPU for one that can lower float32 to those alone."""
+    from opscope.hooks.adapters.torch.device import precision
+
+    def pretend(*formats):
+        monkeypatch.setattr(precision, "_CPU_FORMATS", set(formats))
+        precision._on_cpu.cache_clear()
+
+    yield pretend
+    precision._on_cpu.cache_clear()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home():
     """Keeps the tests away from the developer's own cluster and keys."""

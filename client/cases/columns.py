@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from opscope.client.cases.literals import excerpt, parse_literal
+from opscope.hooks.ops.arguments import leaves
 from opscope.worker.cases.case import (
     NO_REFERENCE,
     BadCase,
@@ -23,14 +24,19 @@ NAME, FUNCTION, SHAPES, DTYPES = "testcase_name", "api_name", "tensor_view_shape
 STORAGES, STRIDES, OFFSETS = "tensor_storage_shapes", "tensor_view_strides", "tensor_view_offsets"
 OUTS, REFERENCE, RANGES = "output_tensor_indexes", "golden_api", "input_data_ranges"
 TOLERANCES, ATOLS, ENABLED = "precision_tolerances", "absolute_precision", "is_enabled"
+FORMATS, CHIPS = "tensor_formats", "soc_series"
 ATTRIBUTES = ("attributes", *(f"attributes{number}" for number in range(1, 10)))
 
 REQUIRED = (FUNCTION, SHAPES, DTYPES)
 _OPTIONAL = (NAME, STORAGES, STRIDES, OFFSETS, OUTS, REFERENCE, RANGES, TOLERANCES, ATOLS, ENABLED)
-KNOWN = (*REQUIRED, *_OPTIONAL, *ATTRIBUTES)
+KNOWN = (*REQUIRED, *_OPTIONAL, *ATTRIBUTES, FORMATS, CHIPS)
+ALSO_CARRIED = (FORMATS, CHIPS)
 
 _SWITCH = dict.fromkeys(["", "true", "1", "1.0", "yes", "y", "on"], True)
 _SWITCH |= dict.fromkeys(["false", "0", "0.0", "no", "n", "off"], False)
+_PLAIN_FORMATS = frozenset({"ND", "NCL", "NLC", "NCHW", "NHWC", "HWCN", "NCDHW", "NDHWC", "DHWCN"})
+"""These only name a tensor's axes. The others are tilings in an NPU's memory."""
+_DEFAULT_ATOL = 1e-8
 _DECIMAL_COMMA = re.compile(r"\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 Cells = Mapping[str, str]
@@ -38,11 +44,22 @@ Place = tuple[int, int | None]
 """Which input a tensor is, and where in it if that is a list."""
 
 
-def is_enabled(cells: Cells) -> bool:
+def _is_enabled(cells: Cells) -> bool:
     text = cells.get(ENABLED, "")
     if text.lower() not in _SWITCH:
         raise BadCase(ENABLED, f"{excerpt(text)} is neither true nor false")
     return _SWITCH[text.lower()]
+
+
+def why_skipped(cells: Cells) -> str:
+    """Empty for a row that is to run."""
+    if not _is_enabled(cells):
+        return f"disabled by {ENABLED}"
+    with _reading(cells, FORMATS) as value:
+        tiled = [name for name in _words(value) if name.upper() not in _PLAIN_FORMATS]
+    if tiled:
+        return f"{FORMATS} asks for {excerpt(tiled[0])}, and opscope makes tensors only in plain formats such as ND"
+    return ""
 
 
 def case_of(name: str, cells: Cells) -> Case:
@@ -63,8 +80,12 @@ def case_of(name: str, cells: Cells) -> Case:
         tolerances = tuple(map(_tolerance, _flat(_entries(value, _is_numbers), _is_numbers)))
     with _reading(cells, ATOLS) as value:
         atols = tuple(map(_atol, _flat(_entries(value, _is_scalar), _is_scalar)))
+    if not any(tolerances) and set(atols) == {_DEFAULT_ATOL}:  # Tables fill it in, and mean nothing by it.
+        atols = ()
+    with _reading(cells, CHIPS) as value:
+        chips = tuple(_words(value))
     reference = None if reference == function else reference
-    return Case(name, function, inputs, attributes, outs, reference, tolerances, atols)
+    return Case(name, function, inputs, attributes, outs, reference, tolerances, atols, chips)
 
 
 @contextmanager
@@ -90,7 +111,7 @@ def _function(cells: Cells, column: str) -> str | None:
 
 def _inputs(cells: Cells) -> list[Input]:
     with _reading(cells, SHAPES) as value:
-        if value is None:
+        if value is None and not any(map(cells.get, ATTRIBUTES)):  # A factory has only attributes.
             raise ValueError("it is empty. Give shapes such as ((2,3),(2,3)), or () for no tensors")
         layout = _entries(value, _is_numbers)
         shapes = {place: _lengths(shape) for place, shape in _places(layout) if shape is not None}
@@ -120,6 +141,13 @@ def _inputs(cells: Cells) -> list[Input]:
         specs.get((index, None)) if _is_numbers(entry) else [specs.get((index, n)) for n in range(len(entry))]
         for index, entry in enumerate(layout)
     ]
+
+
+def _words(value: Any) -> list[str]:
+    words = [leaf for leaf in leaves(value) if leaf not in (None, "")]
+    if not all(isinstance(word, str) for word in words):
+        raise ValueError(f"{excerpt(value)} is not made of names")
+    return words
 
 
 def _is_scalar(value: Any) -> bool:

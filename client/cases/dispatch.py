@@ -79,7 +79,7 @@ def dispatch(client: Client, rows: Iterable[Row], options: Options) -> Iterator[
 def _without_running(row: Row, options: Options) -> Arrival:
     if row.problem:
         return Arrival(row, Result.of(row, options, "error", f"row {row.number}, {row.problem}"))
-    return Arrival(row, Result.of(row, options, "skip", "disabled by is_enabled"))
+    return Arrival(row, Result.of(row, options, "skip", row.skipped))
 
 
 def _arrival(row: Row, options: Options, future: RequestFuture) -> Arrival:

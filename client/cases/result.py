@@ -51,7 +51,8 @@ class Result:
 
 
 def fingerprint(row: Row, options: Options) -> str:
-    return hashlib.sha256(ascii((row.name, row.case, options)).encode()).hexdigest()[:16]
+    chips = row.case.chips if row.case else ()
+    return hashlib.sha256(ascii((row.name, row.case, options, *chips)).encode()).hexdigest()[:16]
 
 
 def table_label(result: Result) -> str:

@@ -30,8 +30,10 @@ class Row:
     carried: dict[str, str]
     """The cells of the columns that mean nothing here, by heading."""
     case: Case | None = None
-    """None if the row is disabled or has a `problem`."""
+    """None if the row is `skipped` or has a `problem`."""
     problem: str = ""
+    skipped: str = ""
+    """Why it is not to run."""
 
 
 def read_table(path: Path, sheet: str | None, warn: Callable[[str], None]) -> list[Row]:
@@ -80,22 +82,22 @@ class _Reader:
         for heading, column, cell in zip(self._header, self._names, padded, strict=False):
             if column in columns.KNOWN:
                 cells[column] = cell
-            elif heading:
+            if heading and (column not in cells or column in columns.ALSO_CARRIED):
                 carried[heading] = " ".join(filter(None, [carried.get(heading), cell]))
         function = cells[columns.FUNCTION]
         name = cells.get(columns.NAME) or self._made_up_name(function)
         first_row = self._first_rows.setdefault(name, line.number)
         unique = name if first_row == line.number else f"{name} (row {line.number})"
-        case, problem = None, ""
+        case, problem, skipped = None, "", ""
         try:
-            if columns.is_enabled(cells):
+            if not (skipped := columns.why_skipped(cells)):
                 if name != unique:
                     raise BadCase(columns.NAME, f"row {first_row} has the same name. Rename one")
                 case = columns.case_of(name, cells)
                 self._check_width(line)
         except BadCase as error:
             case, problem = None, str(error)
-        return Row(self._table, line.number, unique, function, carried, case, problem)
+        return Row(self._table, line.number, unique, function, carried, case, problem, skipped)
 
     def _made_up_name(self, function: str) -> str:
         """Counted per function, so that adding other rows changes neither the name nor the seed."""

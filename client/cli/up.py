@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _run_on_slurm(arguments, init)
     if arguments.passed_on:
         raise UsageError("the words after -- are for sbatch; add --slurm N, or leave them out")
-    devices = discover(arguments.devices)
+    devices = discover(arguments.devices, init=bool(init))
 
     def start_workers(service: Service) -> str:
         service.start_workers(devices, init, log_file() if arguments.detach else None)

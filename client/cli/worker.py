@@ -48,6 +48,6 @@ def run(arguments: argparse.Namespace) -> int:
     host = arguments.host
     if not host and (job := os.environ.get("SLURM_JOB_ID")):
         host = f"{socket.gethostname()}.{job}"
-    devices = discover(arguments.devices)
+    devices = discover(arguments.devices, init=bool(arguments.init))
     Supervisor(address or str(default_file()), devices, init_file(arguments), host).serve()
     return CLEAN

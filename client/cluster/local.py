@@ -46,7 +46,8 @@ class LocalCluster:
     ) -> None:
         if transport not in ("ipc", "tcp", "inproc"):
             raise ValueError(f"there is no transport {transport!r}; use ipc, tcp or inproc")
-        found = discover(devices if isinstance(devices, str) else ",".join(devices))
+        listed = devices if isinstance(devices, str) else ",".join(devices)
+        found = discover(listed, init=init is not None, narrowed=transport != "inproc")
         init = None if init is None else os.path.abspath(init)
         if init:
             open(init).close()

@@ -14,7 +14,7 @@ from opscope.client.comparison.side import traits
 from opscope.hooks.ops.arguments import TensorSlot
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 from opscope.hooks.ops.traits import UNINITIALISED, Part, Reduction, Traits
-from opscope.hooks.tensors.formats import eps_of, limits_of, lowered_eps, sum_error
+from opscope.hooks.tensors.formats import FLOAT16_BACKWARD, eps_of, limits_of, lowered_eps, sum_error
 
 SLACK = 4
 """How much rounding noise may grow in one op beyond its gain."""
@@ -147,6 +147,8 @@ def _rounding(record: Record, call: Record, result: TensorEntry) -> float:
     formats = [limits for entry in (*taken, *call.outputs, result) if (limits := limits_of(entry.dtype))]
     # What autocast did shows in the dtypes.
     epsilon = max([lowered_eps(call.precision, op.engine), *(each.eps for each in formats)])
+    if record is not call and op.engine and result.dtype == "float16":
+        epsilon = max(epsilon, lowered_eps(call.precision, FLOAT16_BACKWARD))
     # Sums are taken in float32 or better, in an order that each kernel picks.
     terms = [_size(entry) / max(_size(result), 1) for entry in taken]
     if _mixes(op):

@@ -51,7 +51,7 @@ def audit(
     settings = {"filters": filters.as_dict(), "references": named}
     future = send(replace(request, settings=settings, on_event=take, on_retry=builder.clear))
     try:
-        devices = future.result()
+        misplaced = future.result()
     except (OpscopeError, KeyboardInterrupt) as error:
         future.cancel()  # No more updates come once it returns.
         stopped = str(error).partition("\n")[0] or "interrupted"
@@ -59,7 +59,7 @@ def audit(
         raise
 
     whole = replace(outcome(), last_op="")
-    if problem := _why_empty(whole, filters, devices["wanted"], devices["used"]):
+    if problem := _why_empty(whole, filters, misplaced):
         failure = OpscopeError(problem) if whole.lost else Refused(problem)
         failure.report = Report(whole, stopped=problem)
         raise failure
@@ -78,11 +78,8 @@ def revived(value: Any) -> Any:
     return {key: revived(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def _why_empty(outcome: Outcome, filters: Filters, wanted: str, used: list[str]) -> str:
+def _why_empty(outcome: Outcome, filters: Filters, misplaced: str) -> str:
     """Why an audit that ran to its end shows nothing about the device. Empty if it does."""
-    if used and wanted not in used and (outcome.checked or not outcome.unseen):
-        return (
-            f"nothing ran on {outcome.device}: the target's tensors were on {', '.join(used)}. "
-            "Give it a parameter named `device`, and move its model and inputs there."
-        )
+    if misplaced and (outcome.checked or not outcome.unseen):
+        return misplaced
     return "" if outcome.checked else why_nothing_was_checked(outcome, filters)

@@ -33,7 +33,7 @@ class Run:
 
     result: object = None
     """The block may set it to what the program gave. A NaN or Inf that reaches it is harmful."""
-    device_kinds: set[str] = field(default_factory=set)
+    devices: set[str] = field(default_factory=set)
     """Where ops have run."""
 
 
@@ -44,7 +44,7 @@ def auditing(
     """Judges each op that this thread runs inside the block. The last update comes as it ends, by any way."""
     saved_inputs, log, pid = SavedInputs(_memory_budget()), FindingsLog(emit), os.getpid()
     sink = AuditSink(log, saved_inputs, references, filters.phases)
-    run = Run(device_kinds=sink.device_kinds)
+    run = Run(devices=sink.devices)
     if filters.keeps_phase(BACKWARD):  # A backward record is judged from its forward one's inputs.
         filters = replace(filters, phases=None)
     REFERENCE.rest()  # A case table may have left its own references there.

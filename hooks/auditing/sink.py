@@ -26,9 +26,7 @@ from opscope.hooks.ops.call import Array
 from opscope.hooks.ops.record import BACKWARD, FORWARD, NO_STORAGE, Record
 from opscope.hooks.ops.traits import Traits, plain_name
 from opscope.hooks.recording.sink import LiveCall, Sink
-
-_LOWERED = {"tf32": "TF32", "bf16": "bfloat16"}
-_ENGINES = {"matmul": "matmuls", "conv": "convolutions"}
+from opscope.hooks.tensors.formats import ENGINES, FLOAT16_BACKWARD, lowered_format
 
 
 class AuditSink(Sink):
@@ -50,7 +48,7 @@ class AuditSink(Sink):
         self._latest: Record | None = None  # While its values live, the next op's inputs need no new copy.
         self.unused_references = dict.fromkeys(references)
         """The keys that have named no op so far."""
-        self.device_kinds: set[str] = set()
+        self.devices: set[str] = set()
         """Where ops ran."""
 
     def before(self, record: Record) -> None:
@@ -107,9 +105,7 @@ class AuditSink(Sink):
             forward.saved = [self._saved_inputs.keep(key, value) for key, value in values]
             self._forwards[record.id] = forward
 
-        self.device_kinds.update(
-            entry.device.partition(":")[0] for entry in (*record.inputs, *record.outputs)
-        )
+        self.devices.update(entry.device for entry in (*record.inputs, *record.outputs) if entry.summary)
         self._note_precision(record, traits)
         return forward
 
@@ -149,10 +145,20 @@ class AuditSink(Sink):
     def _note_precision(self, record: Record, traits: Traits) -> None:
         if dtype := record.precision.get("autocast"):
             self._log.note(f"Autocast to {dtype} was on: each op was judged at the precision that it chose.")
-        for setting, name in _LOWERED.items():
-            if record.precision.get(f"{setting}_{traits.engine}") and "float32" in {
-                e.dtype for e in record.outputs
-            }:
-                self._log.note(
-                    f"Float32 {_ENGINES[traits.engine]} were allowed {name}, and were judged at it."
-                )
+        dtypes = {entry.dtype for entry in record.outputs}
+        if "float32" in dtypes and lowered_format(record.precision, traits.engine):
+            self._log.note(f"Float32 {_allowed(record.precision)}, and were judged at it.")
+        format = lowered_format(record.precision, FLOAT16_BACKWARD)
+        if format and traits.engine and record.differentiable and "float16" in dtypes:
+            self._log.note(
+                f"The backward of float16 products was allowed {format.name}, and was judged at it."
+            )
+
+
+def _allowed(settings: Mapping[str, Any]) -> str:
+    """All that the settings lower, so that a device's defaults make one note."""
+    engines: dict[str, list[str]] = {}
+    for engine, ops in ENGINES.items():
+        if format := lowered_format(settings, engine):
+            engines.setdefault(format.name, []).append(ops)
+    return ", ".join(f"{' and '.join(ops)} were allowed {name}" for name, ops in engines.items())

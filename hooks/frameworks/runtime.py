@@ -20,6 +20,10 @@ class Runtime(Part, ABC):
     def bind(self, device: str, threads: int) -> None:
         """Points the framework at a worker's device. Called once, as soon as it has been imported."""
 
+    def select(self, device: str) -> bool:
+        """Makes a device that an init file has registered the current one. False if there is none such."""
+        return False
+
     @abstractmethod
     def state(self) -> Any:
         """The global settings that a request might change. Taken and compared after every request."""
@@ -54,6 +58,10 @@ class Runtime(Part, ABC):
         except RuntimeError:
             return True
         return False
+
+    def too_old(self) -> str:
+        """Why this version's ops can be neither recorded nor replayed. Empty if they can."""
+        return ""
 
     def precision(self, inputs: list[Any]) -> Mapping[str, Any]:
         """The settings that lower the precision of an op on `inputs` now. See `Record.precision`."""

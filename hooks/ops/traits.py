@@ -51,7 +51,7 @@ class Traits:
     """It draws random numbers, at least in training."""
     drops: bool = False
     """It has dropout inside, and is judged on a rerun without."""
-    engine: Literal["", "matmul", "conv"] = ""
+    engine: Literal["", "matmul", "conv", "rnn"] = ""
     """The precision setting that may round its inputs, as TF32 does."""
     multiplies: bool = False
     """It is one matrix product, so replaying its backward needs no forward result."""
@@ -161,7 +161,9 @@ _ROWS: list[tuple[str, Traits]] = [
     (ops.MATMULS, Traits(multiplies=True)),
     (f"{ops.PRODUCTS} bilinear multi_dot chain_matmul matrix_power cdist", Traits(engine="matmul")),
     (f"{ops.ATTENTIONS} transformer_encoder_layer_fwd", Traits(engine="matmul")),
-    (f"{ops.CONVOLUTIONS} {ops.RECURRENT} {ops.CELLS}", Traits(engine="conv")),
+    (ops.CONVOLUTIONS, Traits(engine="conv")),
+    (ops.RECURRENT, Traits(engine="rnn")),
+    (ops.CELLS, Traits(engine="matmul")),
     # What it computes.
     (_COPIES, Traits(moves=True, pointwise=True, selects=True)),
     (ops.NEAREST, Traits(moves=True, selects=True)),

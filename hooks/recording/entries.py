@@ -39,8 +39,8 @@ class EntryMaker:
         self._in_one_pass = summary.compiled() if sink.summaries else None
         self._known: dict[Hashable, Summary] = {}
         self.pending_copies = PendingCopies(sink)
-        self.accelerator: str | None = None
-        """The device of the latest tensor that was not on the host."""
+        self.accelerators: dict[str, None] = {}
+        """The devices of the tensors that were not on the host, in the order of their first use."""
 
     def read(
         self,
@@ -79,6 +79,8 @@ class EntryMaker:
             self._values and entry.value_source is None
         ):
             self._read_array(reader, tensor, entry)
+        if entry.device != "cpu" and (entry.summary_source or not self._summaries):  # A fake tensor has none.
+            self.accelerators[entry.device] = None
         return entry
 
     def _keep(self, dtype: str, data: memoryview) -> StoredValue:
@@ -111,14 +113,16 @@ class EntryMaker:
     def _read_on_device(
         self, reader: TensorReader, tensor: Any, entry: TensorEntry, layout: Layout | None
     ) -> None:
-        if entry.device != NO_STORAGE:
-            self.accelerator = entry.device
-        if self._summaries and entry.summary_source is None:
-            entry.summary_source = reader.summarize_on_device(tensor, layout)
         if entry.value_is_pending:
             self.pending_copies.expect_too(entry)
         elif self._values and entry.value_source is None and (wait := reader.copy_from_device(tensor)):
             self.pending_copies.expect(entry, wait)
+        if not self._summaries or entry.summary_source is not None:
+            return
+        if not (self._values and self._sink.waits):
+            entry.summary_source = reader.summarize_on_device(tensor, layout)
+        elif (value := entry.value) is not None:  # It comes to the host anyway, so the device has no say.
+            entry.summary_source = summary.summarize(value)
 
 
 def _reuse(entry: TensorEntry, layout: Layout, earlier: TensorEntry, earlier_layout: Layout) -> None:

@@ -153,7 +153,7 @@ class Recorder:
         for framework in self._forward.frameworks.values():
             versions.update(framework.runtime.versions())
         header = {
-            "device": self._device or self._emitter.entries.accelerator or "cpu",
+            "device": self._device or next(iter(self.devices), "cpu"),
             "host": platform.node(),
             "rank": self.rank,
             "versions": versions,
@@ -165,6 +165,12 @@ class Recorder:
     @property
     def on_own_thread(self) -> bool:
         return get_ident() == self._thread
+
+    @property
+    def devices(self) -> list[str]:
+        """The accelerators that the work ran on, or else `cpu`. Empty if too little was seen to tell."""
+        saw_all = self.has_seen_calls and not self._unseen and self.filters == Filters()
+        return [*self._emitter.entries.accelerators] or (["cpu"] if saw_all else [])
 
     @property
     def has_seen_calls(self) -> bool:
@@ -269,11 +275,13 @@ class Recorder:
                 f"Import {framework} before that thread starts",
             )
             return
+        runtime = adapter(framework, Runtime)
+        if problem := runtime.too_old():
+            self.unseen(problem, "Upgrade it")
+            return
         interceptor = adapter(framework, Interceptor)
         self.interceptors.append(interceptor)
-        self._forward.add_framework(
-            Framework(interceptor.reader, adapter(framework, Runtime), interceptor.autograd)
-        )
+        self._forward.add_framework(Framework(interceptor.reader, runtime, interceptor.autograd))
         self._forward.source_lines.skip(interceptor.folders)
         self._attachments.enter_context(interceptor.attach(self))
         self.joined(self.rank)

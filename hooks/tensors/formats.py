@@ -13,6 +13,7 @@ import numpy as np
 from opscope.hooks.tensors.dtypes import numpy_dtype
 
 FLOAT32_EPS = 2.0**-23
+FLOAT16_EPS = 2.0**-10
 BFLOAT16_EPS = 2.0**-7
 TF32_EPS = 2.0**-9
 """Twice TF32's spacing at 1. Some hardware truncates to TF32, which errs twice as far as rounding does."""
@@ -20,6 +21,23 @@ MASK_LEVEL = -9984.0
 """Attention masks stand in for -inf with values from -10,000 down. bfloat16 rounds -10,000 to this."""
 _LOWEST_SHARE = 0.99
 _STEPS_OUTSIDE_SUMS = 16
+
+
+class LowerFormat(NamedTuple):
+    name: str
+    eps: float
+
+
+LOWER_FORMATS = {
+    "bf16": LowerFormat("bfloat16", BFLOAT16_EPS),
+    "tf32": LowerFormat("TF32", TF32_EPS),
+    "fp16": LowerFormat("float16", FLOAT16_EPS),
+    "hf32": LowerFormat("HF32", TF32_EPS / 2),  # It has one bit more.
+}
+ENGINES = {"matmul": "matmuls", "conv": "convolutions", "rnn": "recurrent layers"}
+"""The classes of op that may round float32 inputs to a lower format, each with a switch of its own."""
+FLOAT16_BACKWARD = "float16_backward"
+"""In the settings, in an engine's place: the backward passes of all engines, in float16."""
 
 
 class Limits(NamedTuple):
@@ -49,11 +67,20 @@ def eps_of(dtype: np.dtype[Any] | str) -> float:
     return limits.eps if limits else 0.0
 
 
+def as_settings(formats: Mapping[str, str]) -> dict[str, Any]:
+    """A record's precision settings, from a format by engine. Other words, such as `ieee`, lower nothing."""
+    return {f"{name}_{engine}": True for engine, name in formats.items() if name in LOWER_FORMATS}
+
+
+def lowered_format(settings: Mapping[str, Any], engine: str) -> LowerFormat | None:
+    """What a record's precision settings let `engine` round its inputs to."""
+    return next((format for name, format in LOWER_FORMATS.items() if settings.get(f"{name}_{engine}")), None)
+
+
 def lowered_eps(settings: Mapping[str, Any], engine: str) -> float:
-    """The eps to which a record's precision settings let `engine` round float32 inputs. 0 if they do not."""
-    if settings.get(f"bf16_{engine}"):
-        return BFLOAT16_EPS
-    return TF32_EPS if settings.get(f"tf32_{engine}") else 0.0
+    """The eps of `lowered_format`. 0 if there is none."""
+    format = lowered_format(settings, engine)
+    return format.eps if format else 0.0
 
 
 def accumulator_eps(eps: float) -> float:

@@ -2,22 +2,22 @@ import os
 
 import pytest
 
-from opscope.hooks import vendors
-from opscope.hooks.vendors import NO_DEVICE_VISIBLE
-from opscope.worker.devices import discover
+from opscope.hooks.vendors import known
+from opscope.hooks.vendors.registry import no_device_visible
+from opscope.worker.devices import discover, misplacement
 
 
 @pytest.fixture(autouse=True)
 def host(tmp_path, monkeypatch):
     """Eight cores and no accelerator. `host(tool, listing)` installs a vendor's tool."""
-    for variable in (*NO_DEVICE_VISIBLE, "OMP_NUM_THREADS", "CUDA_DEVICE_ORDER", "SLURM_JOB_ID"):
+    for variable in (*no_device_visible(), "OMP_NUM_THREADS", "CUDA_DEVICE_ORDER", "SLURM_JOB_ID"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8), raising=False)
-    monkeypatch.setattr(vendors.glob, "glob", lambda pattern: list(tmp_path.glob(pattern.lstrip("/"))))
+    monkeypatch.setattr(known.glob, "glob", lambda pattern: list(tmp_path.glob(pattern.lstrip("/"))))
 
-    def install(tool, listing):
-        (tmp_path / tool).write_text(f"#!/bin/sh\necho '{listing}'\n")
+    def install(tool, listing, status=0):
+        (tmp_path / tool).write_text(f"#!/bin/sh\necho '{listing}'\nexit {status}\n")
         (tmp_path / tool).chmod(0o700)
 
     return install
@@ -39,7 +39,7 @@ def test_a_cpu_slot_sees_no_accelerator():
 
 
 def test_each_nvidia_worker_sees_only_its_own_card(host):
-    host("nvidia-smi", "GPU 0: A100 (UUID: GPU-a)\n  MIG 1g.5gb Device 0:\nGPU 1: A100 (UUID: GPU-b)")
+    host("nvidia-smi", "GPU 0: A100 (UUID: GPU-a)\nGPU 1: A100 (UUID: GPU-b)")
     assert seen_as("CUDA_VISIBLE_DEVICES") == {"cuda:0": "0", "cuda:1": "1"}
     assert {device.local_name for device in discover("auto")} == {"cuda:0"}
     with pytest.raises(ValueError, match="offers no cuda:2: 2 are available"):
@@ -102,3 +102,94 @@ def test_listed_cards_are_taken_on_trust_where_nothing_can_count_them(caplog):
 def test_a_wrong_list_is_refused(spec):
     with pytest.raises(ValueError, match="device"):
         discover(spec)
+
+
+def test_a_split_card_is_offered_as_its_slices(host):
+    slices = "  MIG 3g.20gb  Device  0: (UUID: MIG-c6d4)\n  MIG 3g.20gb  Device  1: (UUID: MIG-cba6)"
+    host("nvidia-smi", f"GPU 0: A100 (UUID: GPU-a)\n{slices}\nGPU 1: A100 (UUID: GPU-b)")
+    expected = {"cuda:MIG-c6d4": "MIG-c6d4", "cuda:MIG-cba6": "MIG-cba6", "cuda:1": "1"}
+    assert seen_as("CUDA_VISIBLE_DEVICES") == expected
+    with pytest.raises(ValueError, match="MIG-c6d4, MIG-cba6"):
+        discover("cuda:0")
+
+
+@pytest.mark.parametrize(
+    ("tool", "listing", "variable", "expected"),
+    [
+        (
+            "amd-smi",
+            "GPU: 0\n    BDF: 0000:05:00.0\nGPU: 1\n    BDF: 0:0",
+            "HIP_VISIBLE_DEVICES",
+            "cuda:0 cuda:1",
+        ),
+        (
+            "xpu-smi",
+            '{"device_list": [{"device_id": 0}, {"device_id": 1}]}',
+            "ZE_AFFINITY_MASK",
+            "xpu:0 xpu:1",
+        ),
+        ("hl-smi", "3\n6", "HABANA_VISIBLE_MODULES", "hpu:3 hpu:6"),
+    ],
+)
+def test_each_vendors_tool_is_read(host, tool, listing, variable, expected):
+    host(tool, listing)
+    assert seen_as(variable) == {name: name[-1] for name in expected.split()}
+
+
+def test_with_the_variables_of_every_vendor_set_only_the_cards_that_exist_are_used(host, monkeypatch):
+    host("amd-smi", "GPU: 0\nGPU: 1\nGPU: 2\nGPU: 3")
+    for variable in ("ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"):
+        monkeypatch.setenv(variable, "2,3")
+    assert seen_as("ROCR_VISIBLE_DEVICES") == {"cuda:2": "2", "cuda:3": "3"}
+    assert seen_as("CUDA_VISIBLE_DEVICES") == {"cuda:2": "0", "cuda:3": "0"}
+
+
+@pytest.mark.parametrize(
+    ("status", "variables", "reason"),
+    [
+        (9, {}, "nvidia-smi failed with status 9: GPU 0: A100"),
+        (9, {"CUDA_VISIBLE_DEVICES": "0"}, "nvidia-smi failed"),
+        (0, {"CUDA_VISIBLE_DEVICES": ""}, "CUDA_VISIBLE_DEVICES is ''"),
+        (0, {"SLURM_JOB_ID": "7"}, "the Slurm job was granted no GPU"),
+        (None, {}, "no device of the kinds"),
+    ],
+)
+def test_auto_says_why_it_falls_back_to_the_cpu(host, monkeypatch, caplog, status, variables, reason):
+    if status is not None:
+        host("nvidia-smi", "GPU 0: A100", status)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert {device.local_name for device in discover("auto")} == {"cpu"}
+    assert f"using the CPU, since {reason}" in caplog.text
+
+
+def test_a_slurm_job_finds_the_devices_that_slurm_has_no_variable_for(host, tmp_path, monkeypatch, caplog):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/davinci4").touch()
+    host("nvidia-smi", "GPU 0: A100\nGPU 1: A100")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert [device.name for device in discover("auto")] == ["npu:0"]
+    assert "set ASCEND_RT_VISIBLE_DEVICES" in caplog.text
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
+    assert [device.name for device in discover("cuda")] == ["cuda:0"]
+
+
+def test_a_worker_that_sees_other_devices_too_keeps_its_index(host, monkeypatch):
+    assert [device.local_name for device in discover("toy,toy:2", init=True)] == ["toy:0", "toy:2"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    assert discover("cuda:5", narrowed=False)[0].local_name == "cuda:1"
+
+
+@pytest.mark.parametrize(
+    ("local_name", "used", "problem"),
+    [
+        ("cuda:0", ["cpu", "cuda:0", "meta"], ""),
+        ("cpu", ["cpu"], ""),
+        ("cuda:0", [], ""),
+        ("cuda:0", ["cpu"], "nothing ran on it: the target's tensors were on cpu"),
+        ("cpu", ["cpu", "toy:0"], "the target was given it, and ran on toy:0"),
+        ("toy:1", ["toy:0", "toy:1"], "the target was given it, and ran on toy:0"),
+    ],
+)
+def test_work_must_run_on_the_device_that_is_named(local_name, used, problem):
+    assert misplacement("it", local_name, used).partition(".")[0] == problem

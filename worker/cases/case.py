@@ -11,6 +11,8 @@ from typing import Any
 from opscope.hooks.tensors.dtypes import numpy_dtype
 
 NO_REFERENCE = "disable"
+CUBE_MATH = "CubeMathType"
+"""An attribute that is no argument. In ops-test-kit it sets the precision of an NPU's products."""
 TIMEOUT_SIGNAL = signal.SIGALRM
 """What a worker dies of when a call runs past `Options.timeout`."""
 
@@ -36,6 +38,7 @@ _DTYPE_PREFIXES = {
     "hif": "hifloat",
     "hifp": "hifloat",
 }
+_OLD_910 = re.compile(r"^Ascend910(B|Pro[AB]|PremiumA)?$")
 _VENDOR_DTYPES = re.compile(r"hifloat[48]|float4_e\dm\d(fn)?|u?int1|qu?int(8|16|32)")
 
 
@@ -76,6 +79,15 @@ class Case:
     tolerances: tuple[tuple[float, float] | None, ...] = ()
     """`(rtol, share)` per output. Here and in `atols`, a single entry covers every output."""
     atols: tuple[float | None, ...] = ()
+    chips: tuple[str, ...] = field(default=(), repr=False)
+    """The series of chip that it is for, or after a `-`, is not for."""
+
+    def is_for(self, chip: str) -> bool:
+        """`chip` is the device's own name, such as `Ascend910B3`."""
+        series = _OLD_910.sub("Ascend910A", chip).lower()
+        wanted = [name.lower() for name in self.chips if not name.startswith("-")]
+        barred = [name[1:].lower() for name in self.chips if name.startswith("-")]
+        return (not wanted or series.startswith(tuple(wanted))) and not series.startswith(tuple(barred))
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from opscope.hooks.frameworks.caller import Caller, NoBackward, NotInstalled
 from opscope.hooks.frameworks.registry import adapter, provides
 from opscope.hooks.frameworks.runtime import Runtime
@@ -15,10 +17,11 @@ from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.tensors.dtypes import name_of
 from opscope.worker.call import Call
 from opscope.worker.cases.binding import bind, bind_blindly, positions_in
-from opscope.worker.cases.case import Case
+from opscope.worker.cases.case import BadCase, Case
 from opscope.worker.cases.functions import find_function, framework_of, is_in_place, op_name, tensors_in
 from opscope.worker.cases.operands import Operands
 from opscope.worker.cases.values import is_inexact
+from opscope.worker.devices import misplacement
 
 
 class Kernel:
@@ -28,6 +31,9 @@ class Kernel:
         self.framework = framework_of(case.function, self.function)
         if not provides(self.framework, Caller):
             raise NotInstalled(f"opscope cannot call {self.framework} from a table")
+        self._runtime = adapter(self.framework, Runtime)
+        if problem := self._runtime.too_old():
+            raise NotInstalled(problem)
         self._caller = adapter(self.framework, Caller)
         self._tensors = adapter(self.framework, Tensors)
         self._operands = Operands(case, self.framework, device)
@@ -81,7 +87,9 @@ class Kernel:
                 raise NotInstalled(str(error).partition(". ")[0]) from None
             raise
         self.returns_numbers = any(isinstance(leaf, int | float | complex) for leaf in leaves(result))
-        outputs = [self._tensors.to_numpy(tensor) for tensor in tensors_in(result, self.framework)]
+        returned = tensors_in(result, self.framework)
+        self._check_place([*tensors, *returned])
+        outputs = [self._tensors.to_numpy(tensor) for tensor in returned]
         after = [self._tensors.to_numpy(tensor) for tensor in tensors]
         # What should be written to is compared even if it was not, and what should not be, if it was.
         expected = self.written or self._binding.constants
@@ -95,7 +103,7 @@ class Kernel:
             call,
             output_dtypes=[name_of(output.dtype) for output in outputs],
             changes=tuple(changed),
-            precision=self._precision(tensors),
+            precision=dict(self._runtime.precision([*tensors, *returned])),
         )
         return call, Results([*outputs], changed)
 
@@ -130,9 +138,22 @@ class Kernel:
         is_dtype = constant.kind == "dtype"
         return self._operands.dtype(constant.name) if is_dtype else self._caller.resolve(constant)
 
-    def _precision(self, tensors: list[Any]) -> dict[str, Any]:
-        known = provides(self.framework, Runtime)
-        return dict(adapter(self.framework, Runtime).precision(tensors)) if known else {}
+    def _check_place(self, tensors: list[Any]) -> None:
+        used = {self._tensors.describe(tensor).device for tensor in tensors}
+        if used and misplacement(self._device, self._device, used):
+            problem = (
+                f"{self._case.function} ran on {', '.join(sorted(used))}, which is not the worker's device"
+            )
+            raise BadCase("api_name", problem)
+
+    def check_chip(self) -> None:
+        """Raises `NotInstalled` if the case is for other chips."""
+        if not self._case.chips:
+            return
+        self._operands.placed(np.zeros(1, np.float32))  # A device that has not been started has no name.
+        chip = self._runtime.versions().get("card", self._device)
+        if not self._case.is_for(chip):
+            raise NotInstalled(f"soc_series leaves out {chip}")
 
 
 def same_bits(first: Any, second: Any) -> bool:

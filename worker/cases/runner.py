@@ -6,6 +6,7 @@ import signal
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from opscope.hooks.auditing.judgement import Fault
@@ -17,7 +18,7 @@ from opscope.hooks.ops.call import OpCall, Results
 from opscope.hooks.ops.record import BACKWARD, FORWARD
 from opscope.hooks.ops.traits import UNINITIALISED, traits_of
 from opscope.hooks.tensors.dtypes import name_of
-from opscope.worker.cases.case import NO_REFERENCE, Case, Options
+from opscope.worker.cases.case import CUBE_MATH, NO_REFERENCE, Case, Options
 from opscope.worker.cases.golden import Golden
 from opscope.worker.cases.kernel import Kernel
 from opscope.worker.timing.subject import Subject
@@ -34,11 +35,16 @@ class _Failed(Exception):
 
 class CaseRunner:
     def __init__(self, case: Case, options: Options, device: str) -> None:
+        arguments = {name: value for name, value in case.attributes.items() if name != CUBE_MATH}
+        cube_math, case = case.attributes.get(CUBE_MATH), replace(case, attributes=arguments)
         self._case, self._options, self._device = case, options, device
         self._kernel = Kernel(case, device)
+        self._kernel.check_chip()
         judged = case.reference != NO_REFERENCE
         self._golden = Golden(case, self._kernel, options.evidence) if judged else None
         self._notes: list[str] = [] if judged else ["unchecked: it ran, and golden_api is `disable`"]
+        if cube_math is not None:
+            self._notes.append(f"{CUBE_MATH} was not applied")
         self._scores: dict[str, float] = {}
 
     def run(self) -> dict[str, Any]:

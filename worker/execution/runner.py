@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from opscope.hooks.frameworks.registry import in_use
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.libraries import is_opscope
 from opscope.hooks.serialization.codec import Encoded, decode, encode
+from opscope.hooks.vendors.registry import vendors_of
 from opscope.worker.call import Call
 from opscope.worker.devices import Device
 from opscope.worker.execution.environment import ProcessEnvironment, ThreadEnvironment
@@ -122,6 +124,10 @@ class Runner:
             self._init_globals = runpy.run_path(path, run_name="__opscope_init__")
         finally:
             sys.path.remove(os.path.dirname(path))
+        device = self._device.local_name
+        is_known = device == "cpu" or vendors_of(device.partition(":")[0])
+        if not (is_known or any(runtime.select(device) for runtime in in_use(Runtime).values())):
+            raise ValueError(f"{path} has not registered a device {device}, and no plug-in knows its kind")
 
     def _run_job(
         self, client: int, context: Context, data: bytes, buffers: Sequence[Any], request_io: RequestIO

@@ -12,12 +12,22 @@ from typing import Any
 from opscope.hooks.frameworks.registry import in_use
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.frameworks.timer import Timer
+from opscope.hooks.ops.record import Record
+from opscope.hooks.recording.recorder import Recorder
+from opscope.hooks.recording.sink import LiveCall, Sink
 from opscope.worker.call import Call
 from opscope.worker.timing.inputs import Inputs
 from opscope.worker.timing.sampling import sample
 
 _BLOCK_SECONDS = 2e-3
 """Shorter calls are timed several at once: a median of single calls would miss their rare slow ones."""
+
+
+class _Discard(Sink):
+    summaries = False
+
+    def add(self, record: Record, call: LiveCall | None) -> None:
+        pass
 
 
 class Subject:
@@ -83,6 +93,12 @@ class Subject:
             call()
             self.synchronize()
         return sum(peaks) if peaks else None
+
+    def devices(self) -> list[str]:
+        """Where its ops run, from a call of its own."""
+        with self.as_at_first() as call, Recorder(_Discard()) as recorder:
+            call()
+        return recorder.devices
 
     def _calls_per_block(self) -> int:
         if self._first_call > 1:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from opscope.broker.transport.address import home
 from opscope.client.cluster.service import access
-from opscope.hooks.vendors import NO_DEVICE_VISIBLE
+from opscope.hooks.vendors.registry import no_device_visible
 from opscope.worker.launch import python_command
 
 _KEY = "slurm-workers"
@@ -84,7 +84,8 @@ def job_of(host: str) -> str:
 
 def _run(command: list[str], given: str = "") -> str:
     # Only Slurm may say which devices a job sees, and sbatch hands its own environment on.
-    environment = {name: value for name, value in os.environ.items() if name not in NO_DEVICE_VISIBLE}
+    hidden = no_device_visible()
+    environment = {name: value for name, value in os.environ.items() if name not in hidden}
     try:
         done = subprocess.run(
             command, input=given, env=environment, capture_output=True, text=True, timeout=_ANSWER_SECONDS

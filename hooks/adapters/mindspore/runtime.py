@@ -8,12 +8,13 @@ from typing import Any
 
 import mindspore as ms
 from mindspore._c_expression import disable_multi_thread
-from mindspore.graph.api import _pynative_executor as executor
 
 from opscope.hooks.adapters.mindspore.precision import settings_in_force
+from opscope.hooks.adapters.mindspore.version import IS_OLD, executor
 from opscope.hooks.frameworks.runtime import Runtime
+from opscope.hooks.vendors.registry import back_ends
 
-_TARGETS = {"cpu": "CPU", "cuda": "GPU", "npu": "Ascend"}
+_TARGETS = {"cpu": "CPU", **back_ends("mindspore")}
 
 
 def target_of(device: str) -> str:
@@ -63,7 +64,15 @@ class MindSporeRuntime(Runtime):
         executor.sync()
 
     def precision(self, inputs: list[Any]) -> Mapping[str, Any]:
-        return settings_in_force()
+        kinds = {
+            device_of(tensor.device).partition(":")[0] for tensor in inputs if isinstance(tensor, ms.Tensor)
+        }
+        return settings_in_force(kinds - {"cpu"})
+
+    def too_old(self) -> str:
+        if not IS_OLD:
+            return ""
+        return f"MindSpore {ms.__version__} is older than 2.10, which opscope needs to see and check its ops"
 
     def versions(self) -> dict[str, str]:
         return {"mindspore": ms.__version__}

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from opscope.hooks.adapters.mindspore.primitives import settings_of
 from opscope.hooks.adapters.mindspore.runtime import device_of, target_of
+from opscope.hooks.adapters.mindspore.version import IS_OLD
 from opscope.hooks.frameworks.tensors import Tensors
 from opscope.hooks.ops.record import TensorEntry
 from opscope.hooks.tensors.dtypes import name_of, numpy_dtype
@@ -71,7 +72,8 @@ class MindSporeTensors(Tensors):
 
     def place(self, value: Any, device: str) -> Any:
         # A parameter follows its first op to the device, and a copy would no longer be a parameter.
-        if device == "cpu" or not self.is_tensor(value) or isinstance(value, ms.Parameter):
+        # An older version's tensors do so too.
+        if device == "cpu" or IS_OLD or not self.is_tensor(value) or isinstance(value, ms.Parameter):
             return value
         return value.to(target_of(device))
 

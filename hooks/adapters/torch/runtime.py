@@ -13,16 +13,15 @@ import torch
 
 from opscope.hooks.adapters.torch.client_state import TorchClientState
 from opscope.hooks.adapters.torch.device.precision import settings_in_force
-from opscope.hooks.adapters.torch.device.versions import device_versions
+from opscope.hooks.adapters.torch.device.versions import device_versions, is_started
 from opscope.hooks.adapters.torch.rendezvous import as_rank, serve_rendezvous
 from opscope.hooks.frameworks.client_state import ClientState
 from opscope.hooks.frameworks.runtime import Runtime
+from opscope.hooks.vendors.registry import back_ends
 
 _C: Any = torch._C
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
-# The packages that teach PyTorch a kind of device.
-_BACK_ENDS = {"npu": "torch_npu", "mlu": "torch_mlu"}
 _SMALLEST_DENORMAL = 5e-324
 _guards: list[Any] = []  # Inference mode has no setter, and a guard that is freed puts back what it found.
 
@@ -131,8 +130,21 @@ class TorchRuntime(Runtime):
     def bind(self, device: str, threads: int) -> None:
         torch.set_num_threads(threads)
         kind = device.partition(":")[0]
-        if kind in _BACK_ENDS and not hasattr(torch, kind) and importlib.util.find_spec(_BACK_ENDS[kind]):
-            importlib.import_module(_BACK_ENDS[kind])
+        package = None if hasattr(torch, kind) else back_ends("torch").get(kind)
+        # Without the package, an init file may still register the kind.
+        if package and importlib.util.find_spec(package.partition(".")[0]):
+            importlib.import_module(package)
+
+    def select(self, device: str) -> bool:
+        try:
+            made = torch.empty(1, device=device).device
+        except (RuntimeError, ImportError):
+            return False
+        if f"{made.type}:{made.index or 0}" != device:
+            return False
+        if made.index:  # Its worker sees the other devices too.
+            torch.accelerator.set_device_index(made.index)
+        return True
 
     def state(self) -> Any:
         return [read() for read, _ in _SETTINGS]
@@ -150,8 +162,12 @@ class TorchRuntime(Runtime):
     def synchronize(self, device: str) -> None:
         back_end = getattr(torch, device.partition(":")[0], None)
         # A device that has not been used has nothing queued, and asking would create its context.
-        if device != "cpu" and back_end and getattr(back_end, "is_initialized", lambda: True)():
-            back_end.synchronize(device)
+        if device == "cpu" or not back_end or not is_started(back_end):
+            return
+        if hasattr(back_end, "synchronize"):
+            back_end.synchronize()
+        else:  # A copy to the host waits for what is queued before it.
+            torch.empty(1, device=device).cpu()
 
     serve_rendezvous = staticmethod(serve_rendezvous)
     as_rank = staticmethod(as_rank)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,11 +16,13 @@ from opscope.hooks.frameworks.timer import Saved, Stopwatch, Timer
 
 _FLUSH_BYTES = 256 << 20
 """Several times the L2 cache of any current card."""
+_PAUSE_SECONDS = 0.02
+_SAMPLE_BYTES = 1 << 20
 
 
 class _EventStopwatch:
     def __init__(self, local_device: str) -> None:
-        self._backend = torch.get_device_module(torch.device(local_device))
+        self._backend = _backend(local_device)
         self._start = self._backend.Event(enable_timing=True)
         self._end = self._backend.Event(enable_timing=True)
         self._flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=local_device)
@@ -107,18 +111,49 @@ def _watch_device(backend: Any, report: Callable[[int], None]) -> Iterator[None]
 
 
 def _backend(local_device: str) -> Any:
-    """`torch.cuda` or a vendor's like it. None for the CPU and for a device that PyTorch cannot use."""
-    backend = None if local_device == "cpu" else getattr(torch, local_device.partition(":")[0], None)
-    return backend if backend is not None and backend.is_available() else None
+    """`torch.cuda`, or a vendor's like it."""
+    return torch.get_device_module(torch.device(local_device))
+
+
+@functools.cache
+def _has_clock(local_device: str) -> bool:
+    """Whether the device has events, and they time a pause as the host does."""
+
+    def pause() -> None:
+        _backend(local_device).synchronize()
+        time.sleep(_PAUSE_SECONDS)
+
+    try:
+        stopwatch = _EventStopwatch(local_device)
+        began = time.perf_counter()
+        seconds = stopwatch(pause)
+    except Exception:  # A back end may lack any op or function, and says so in any way.
+        return False
+    return 0.8 * _PAUSE_SECONDS < seconds < 1.2 * (time.perf_counter() - began)
+
+
+@functools.cache
+def _counts_memory(local_device: str) -> bool:
+    """Whether the device has memory statistics, and they notice an allocation."""
+    peaks: list[int] = []
+    try:
+        with _watch_device(_backend(local_device), peaks.append):
+            torch.empty(_SAMPLE_BYTES, dtype=torch.int8, device=local_device)
+    except Exception:
+        return False
+    return _SAMPLE_BYTES <= peaks[0] <= 4 * _SAMPLE_BYTES
 
 
 class TorchTimer(Timer):
     def stopwatch(self, local_device: str) -> Stopwatch | None:
-        return _EventStopwatch(local_device) if hasattr(_backend(local_device), "Event") else None
+        return _EventStopwatch(local_device) if local_device != "cpu" and _has_clock(local_device) else None
 
     def watch_memory(self, local_device: str, report: Callable[[int], None]) -> AbstractContextManager[None]:
-        backend = _backend(local_device)
-        return _watch_host(report) if backend is None else _watch_device(backend, report)
+        if local_device == "cpu":
+            return _watch_host(report)
+        return (
+            _watch_device(_backend(local_device), report) if _counts_memory(local_device) else nullcontext()
+        )
 
     def save(self, tensor: Any) -> Iterable[Saved]:
         if _is_plain(tensor):

@@ -11,7 +11,14 @@ from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.traits import Traits
 from opscope.hooks.tensors.arrays import aligned_bytes
 from opscope.hooks.tensors.dtypes import numpy_dtype
-from opscope.hooks.tensors.formats import FLOAT32_EPS, eps_of, limits_of, lowered_eps
+from opscope.hooks.tensors.formats import (
+    FLOAT16_BACKWARD,
+    FLOAT16_EPS,
+    FLOAT32_EPS,
+    eps_of,
+    limits_of,
+    lowered_eps,
+)
 from opscope.hooks.tensors.layout import memory_order
 
 _LARGE = 1 << 16
@@ -50,6 +57,8 @@ def working_eps(call: OpCall, got: Results, traits: Traits) -> float:
         arrays += call.inputs
     roundings = [eps_of(array.dtype) for array in arrays] + [eps_of(name) for name in call.output_dtypes]
     eps = max(roundings, default=0.0)
+    if eps == FLOAT16_EPS and call.backward and traits.engine:
+        return max(eps, lowered_eps(call.precision, FLOAT16_BACKWARD))
     return max(eps, lowered_eps(call.precision, traits.engine)) if eps == FLOAT32_EPS else eps
 
 

@@ -23,11 +23,11 @@ from opscope.hooks.frameworks.registry import FRAMEWORKS
 from opscope.hooks.frameworks.replayer import REFERENCE_FAILED
 from opscope.hooks.ops.call import OpCall, Results
 from opscope.hooks.ops.traits import Traits
-from opscope.hooks.vendors import NO_DEVICE_VISIBLE
+from opscope.hooks.vendors.registry import no_device_visible
 
 _ENVIRONMENT = {
     **os.environ,  # Read on import, which comes before the request's code can change it.
-    **NO_DEVICE_VISIBLE,
+    **no_device_visible(),
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
     # Each replay allocates and frees large tensors. Page faults would cost as much as its arithmetic.
     "THP_MEM_ALLOC_ENABLE": "1",

@@ -247,7 +247,7 @@ def test_a_cast_that_truncates_is_wrong(audit, replace_kernel):
     assert (finding.op, finding.kind) == ("bfloat16", "wrong")
 
 
-def test_tf32_is_a_note_where_it_was_allowed_and_a_finding_elsewhere(audit, replace_kernel):
+def test_tf32_is_a_note_where_it_was_allowed_and_a_finding_elsewhere(audit, replace_kernel, cpu_formats):
     def step(precision):
         torch.set_float32_matmul_precision(precision)
         try:
@@ -256,7 +256,24 @@ def test_tf32_is_a_note_where_it_was_allowed_and_a_finding_elsewhere(audit, repl
             torch.set_float32_matmul_precision("highest")
 
     replace_kernel("mm", lambda real, *args: real(*((x.view(torch.int32) & -8192).view(F32) for x in args)))
+    cpu_formats("tf32")
     allowed = audit(step, "high")
     assert allowed.findings == []
     assert ["TF32" in note for note in allowed.notes] == [True]
     assert [finding.op for finding in audit(step, "highest").findings] == ["matmul"]
+
+
+def test_tf32_loosens_nothing_on_a_cpu_that_lacks_it(audit, replace_kernel, cpu_formats, device):
+    def step():
+        torch.set_float32_matmul_precision("high")
+        try:
+            torch.randn(40, 64) @ torch.randn(64, 40)
+        finally:
+            torch.set_float32_matmul_precision("highest")
+
+    if device != "cpu":
+        pytest.skip("the card may have TF32")
+    replace_kernel("mm", lambda real, *args: real(*args) * 1.0002)
+    cpu_formats("bf16")
+    report = audit(step)
+    assert ([finding.op for finding in report.findings], report.notes) == (["matmul"], [])

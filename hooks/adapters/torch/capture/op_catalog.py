@@ -98,6 +98,8 @@ _PASSIVE_LIBRARIES = ("profiler", "prim")
 def classify(function: Any) -> Role | Ops:
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return _classify_registered(function)
+    if isinstance(wrapped := getattr(function, "__wrapped__", None), MethodDescriptorType):
+        function = wrapped  # A porting module wraps methods such as `Tensor.to`, to change their device.
     own_name = getattr(function, "__name__", type(function).__name__)
     if own_name == "__get__":
         name = getattr(function.__self__, "__name__", "")
@@ -117,6 +119,8 @@ def classify(function: Any) -> Role | Ops:
         return _ops(Op(own_name, f"{home}.{own_name}", "torch", "custom"))
     if own_name in _COMPOSITE and hasattr(function, "__code__"):
         return Role.COMPOSITE
+    if isinstance(function, MethodDescriptorType):
+        home = "torch.Tensor"
     paths = _public_paths().get(function) or [f"{home}.{own_name}"]
     path = min(paths, key=lambda each: each.rpartition(".")[2] != own_name.lstrip("_"))
     name = path.rpartition(".")[2]

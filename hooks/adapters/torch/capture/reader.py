@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.parameter import is_lazy
 
-from opscope.hooks.adapters.torch.device import async_read
+from opscope.hooks.adapters.torch.device import async_read, checked_read
 from opscope.hooks.adapters.torch.tensors import STOCK_TYPES, name_of_constant
 from opscope.hooks.frameworks.reader import Location, TensorReader, Unreadable
 from opscope.hooks.tensors.dtypes import numpy_dtype
@@ -38,6 +38,11 @@ class TorchReader(TensorReader):
         return layout, address, device, tensor.requires_grad
 
     def host_array(self, tensor: Any) -> NDArray[Any]:
+        if not tensor.is_cpu and _is_on_accelerator(tensor) and not async_read.is_in_a_graph(tensor):
+            try:
+                return checked_read.plain_copy(tensor)
+            except (RuntimeError, ValueError):  # The device has failed, or cannot send this dtype.
+                raise Unreadable(f"{tensor.device}'s {name_of_constant(tensor.dtype)}") from None
         # `.numpy()` is slower, is seen by dispatch modes, and forbids resizing the storage ever after.
         dtype = _numpy_dtype(tensor.dtype)
         if dtype is None or not tensor.is_cpu or not _has_memory(tensor):
@@ -58,10 +63,10 @@ class TorchReader(TensorReader):
         return None if tensor.is_inference() else int(tensor._version)
 
     def summarize_on_device(self, tensor: Any, layout: Layout | None) -> Callable[[], bytes | None] | None:
-        return async_read.summarize(tensor, layout) if layout or _is_on_accelerator(tensor) else None
+        return checked_read.summarize(tensor, layout) if layout or _is_on_accelerator(tensor) else None
 
     def copy_from_device(self, tensor: Any) -> Callable[[], NDArray[Any]] | None:
-        return async_read.copy_to_host(tensor) if _is_on_accelerator(tensor) else None
+        return checked_read.copy_to_host(tensor) if _is_on_accelerator(tensor) else None
 
 
 @functools.cache
@@ -79,7 +84,7 @@ def _layout(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> 
 
 def _has_memory(tensor: Any) -> bool:
     """Whether it is dense and has memory of its own, which it has not given up."""
-    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH or tensor.is_nested or is_lazy(tensor):
+    if not _is_ordinary(tensor):
         return False
     try:
         return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel())
@@ -88,7 +93,17 @@ def _has_memory(tensor: Any) -> bool:
 
 
 def _is_on_accelerator(tensor: Any) -> bool:
-    return not tensor.is_meta and _numpy_dtype(tensor.dtype) is not None and _has_memory(tensor)
+    """Not `_has_memory`: a device need not tell the host an address."""
+    if tensor.is_meta or _numpy_dtype(tensor.dtype) is None or not _is_ordinary(tensor):
+        return False
+    try:
+        return bool(tensor.untyped_storage().nbytes() or not tensor.numel())
+    except (RuntimeError, NotImplementedError):
+        return False
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is _NO_DISPATCH and not (tensor.is_nested or is_lazy(tensor))
 
 
 def _sort_of(tensor: Any) -> str:

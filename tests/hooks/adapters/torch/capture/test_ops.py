@@ -284,7 +284,8 @@ def test_a_tensor_subclass_keeps_its_own_behaviour():
     assert seen == ["exp", "normalize"] == ops(trace)
 
 
-def test_reduced_float32_precision_is_recorded():
+def test_reduced_float32_precision_is_recorded(cpu_formats):
+    cpu_formats("bf16")
     x = torch.ones(2, 2)
     torch.set_float32_matmul_precision("medium")
     try:

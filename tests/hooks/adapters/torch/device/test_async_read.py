@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from opscope.hooks import Trace, capture, wrap_primitive
 from opscope.hooks.adapters.torch.capture.reader import TorchReader
-from opscope.hooks.adapters.torch.device import async_read, cuda_summary
+from opscope.hooks.adapters.torch.device import async_read, checked_read, cuda_summary, op_summary
 from opscope.hooks.adapters.torch.tensors import TorchTensors
 from opscope.hooks.tensors.summary import Summary, summarize
 
@@ -39,6 +39,14 @@ TENSORS = {
     "complex": lambda x: torch.complex(x, x + 1).conj(),
     "negated": lambda x: torch._neg_view(x),
 }
+
+
+@pytest.fixture(autouse=True)
+def unchecked():
+    """Each test starts with no verdict on any device."""
+    yield
+    checked_read._copies.cache_clear()
+    checked_read._summaries.cache_clear()
 
 
 @pytest.fixture
@@ -93,10 +101,10 @@ def keep_busy():
 
 @pytest.mark.parametrize("make", TENSORS.values(), ids=TENSORS)
 def test_pytorchs_own_ops_give_the_summary_that_the_host_does(each_device, make, monkeypatch):
-    monkeypatch.setattr(async_read, "_CHUNK", 2 * async_read.BLOCK)
+    monkeypatch.setattr(op_summary, "_CHUNK", 2 * op_summary.BLOCK)
     tensor = make(sample())
     expected, there = entry_of(tensor), moved(tensor, each_device)
-    summary, copy = async_read.summarize(there, None), async_read.copy_to_host(there)
+    summary, copy = checked_read.summarize(there, None), checked_read.copy_to_host(there)
     there.untyped_storage().fill_(0)
     assert_alike(Summary.unpacked(summary()), expected.summary)
     assert copy().tobytes() == expected.stored_value().read().tobytes()
@@ -158,6 +166,37 @@ def test_what_a_failed_device_never_sent_is_not_read_and_the_rest_is_kept(disgui
     assert not trace.cut
 
 
+def missing(*_):
+    raise NotImplementedError("this kernel is not written yet")
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel"),
+    [
+        ("nan_to_num", lambda real: missing),
+        ("amax", lambda real: lambda x: real(x) * 0.5),
+        ("isinf", lambda real: lambda x: x != x),
+        ("amin", lambda real: lambda x: real(x) - (len(x) == 77)),
+    ],
+    ids=["missing", "wrong", "wrong on special values", "wrong at one size"],
+)
+def test_a_device_with_a_bad_op_does_not_summarise_itself(disguised, monkeypatch, op, kernel):
+    x = torch.randn(77)
+    x[3] = torch.inf
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, op, kernel(getattr(torch.Tensor, op)))
+        with capture() as trace:
+            x.detach()
+    assert trace[0].inputs[0].summary == summarize(x.numpy())
+
+
+def test_a_copy_that_does_not_block_is_not_used_if_it_is_wrong(disguised, monkeypatch, caplog):
+    send = async_read.send
+    monkeypatch.setattr(async_read, "send", lambda tensor: send(torch.zeros_like(tensor)))
+    assert entry_of(torch.arange(5.0)).value.tolist() == [0, 1, 2, 3, 4]
+    assert "asynchronous copies of cpu differ from the host's" in caplog.text
+
+
 @pytest.mark.gpu
 class TestOnCuda:
     @pytest.mark.parametrize("make", TENSORS.values(), ids=TENSORS)
@@ -173,7 +212,7 @@ class TestOnCuda:
         )
 
     def test_a_tensor_of_more_blocks_than_weights_has_one_summary_every_time(self):
-        tensor = torch.randn(4100 * async_read.BLOCK + 7, device="cuda", dtype=torch.bfloat16) + 1
+        tensor = torch.randn(4100 * op_summary.BLOCK + 7, device="cuda", dtype=torch.bfloat16) + 1
         with capture() as trace:
             tensor.detach().detach().cpu()
         *on_the_card, on_the_host = [entry.summary for r in trace for entry in (*r.inputs, *r.outputs)]

@@ -1,0 +1,1 @@
+"""The kinds of device. Each vendor is a plug-in, and nothing here imports NumPy or a framework."""
