@@ -36,7 +36,6 @@ _SWITCH = dict.fromkeys(["", "true", "1", "1.0", "yes", "y", "on"], True)
 _SWITCH |= dict.fromkeys(["false", "0", "0.0", "no", "n", "off"], False)
 _PLAIN_FORMATS = frozenset({"ND", "NCL", "NLC", "NCHW", "NHWC", "HWCN", "NCDHW", "NDHWC", "DHWCN"})
 """These only name a tensor's axes. The others are tilings in an NPU's memory."""
-_DEFAULT_ATOL = 1e-8
 _DECIMAL_COMMA = re.compile(r"\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 Cells = Mapping[str, str]
@@ -58,7 +57,7 @@ def why_skipped(cells: Cells) -> str:
     with _reading(cells, FORMATS) as value:
         tiled = [name for name in _words(value) if name.upper() not in _PLAIN_FORMATS]
     if tiled:
-        return f"{FORMATS} asks for {excerpt(tiled[0])}, and opscope makes tensors only in plain formats such as ND"
+        return f"{FORMATS} asks for {excerpt(tiled[0])}, and only plain formats such as ND can be made"
     return ""
 
 
@@ -80,8 +79,6 @@ def case_of(name: str, cells: Cells) -> Case:
         tolerances = tuple(map(_tolerance, _flat(_entries(value, _is_numbers), _is_numbers)))
     with _reading(cells, ATOLS) as value:
         atols = tuple(map(_atol, _flat(_entries(value, _is_scalar), _is_scalar)))
-    if not any(tolerances) and set(atols) == {_DEFAULT_ATOL}:  # Tables fill it in, and mean nothing by it.
-        atols = ()
     with _reading(cells, CHIPS) as value:
         chips = tuple(_words(value))
     reference = None if reference == function else reference

@@ -12,7 +12,7 @@ from pathlib import Path
 from opscope.client.cases import columns
 from opscope.client.cases.literals import excerpt
 from opscope.client.cases.sheet import Line, column_name, read_sheet
-from opscope.worker.cases.case import BadCase, Case
+from opscope.worker.cases.case import CUBE_MATH, BadCase, Case
 
 _SHORTHANDS = dict.fromkeys(["attrs", "kwargs"], "attributes") | {
     "rtol": columns.TOLERANCES,
@@ -42,11 +42,32 @@ def read_table(path: Path, sheet: str | None, warn: Callable[[str], None]) -> li
         _check_header(header, warn)
         if not lines:
             raise ValueError("it has a header and no cases")
-        return [*map(_Reader(str(path), header).row, lines)]
+        rows = [*map(_Reader(str(path), header).row, lines)]
+        _warn_of_differences(rows, warn)
+        return rows
     except MemoryError:
         raise ValueError(f"{path}: it is too large for the memory. Split it") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def _warn_of_differences(rows: list[Row], warn: Callable[[str], None]) -> None:
+    """Where a row does not mean what it does in ops-test-kit."""
+    cases = [(row.number, row.case) for row in rows if row.case]
+    if stated := [number for number, case in cases if any(case.tolerances) or any(case.atols)]:
+        warn(
+            f"the tolerance columns replace the judge in {_rows(stated)}, as with ops-test-kit's "
+            "`--compare close`. Its default comparison ignores them: empty them for the judge's verdict"
+        )
+    if chosen := [number for number, case in cases if CUBE_MATH in case.attributes]:
+        warn(
+            f"{CUBE_MATH} is not applied in {_rows(chosen)}: a case runs, and is judged, at the device's "
+            "precision. An --init file can set that"
+        )
+
+
+def _rows(numbers: list[int]) -> str:
+    return f"row {numbers[0]} and {len(numbers) - 1:,} more" if numbers[1:] else f"row {numbers[0]}"
 
 
 def _check_header(header: list[str], warn: Callable[[str], None]) -> None:

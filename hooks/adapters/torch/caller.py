@@ -63,7 +63,8 @@ class TorchCaller(Caller):
         return name.startswith("torch.ops.aten.") or not name.startswith("torch.ops.")
 
     def lacks_kernel(self, error: Exception) -> bool:
-        return isinstance(error, NotImplementedError) and str(error).startswith("Could not run '")
+        # A kernel that refuses one dtype is there, and the row is at fault.
+        return isinstance(error, NotImplementedError) and "not implemented for '" not in str(error)
 
     def signatures(self, name: str, function: Callable[..., Any]) -> Sequence[Signature]:
         if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
@@ -93,7 +94,7 @@ class TorchCaller(Caller):
         # Not `torch.manual_seed`, which formats a stack trace for each back end that has not started.
         torch.default_generator.manual_seed(seed)
         if torch.accelerator.is_available():
-            torch.get_device_module().manual_seed(seed)
+            torch.get_device_module().manual_seed_all(seed)
 
     def view(self, storage: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         # Memory that is NumPy's cannot grow, as an `out=` tensor may have to.

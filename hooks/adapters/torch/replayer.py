@@ -194,11 +194,13 @@ def _with_dropout(call: OpCall, probability: float) -> OpCall:
 def _as_recorded(call: OpCall, device: torch.device) -> Iterator[None]:
     """The recorded call's autocast, and nothing else of the program's state. The random state is put back."""
     lowered = call.precision.get("autocast")
-    devices = [] if device.type == "cpu" else [device]
+    devices = [device] if hasattr(torch.get_device_module(device), "get_rng_state") else []
     with (
         torch.inference_mode(False),
         torch.random.fork_rng(devices, device_type=device.type),
-        torch.autocast(device.type, TENSORS.dtype_of(lowered) if lowered else None, bool(lowered), False),
+        torch.autocast(device.type, TENSORS.dtype_of(lowered), True, False)
+        if lowered
+        else torch._C._DisableAutocast(),
         # A checkpointed region would count the tensors that the rerun saves as its own.
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
     ):

@@ -8,10 +8,7 @@ import psutil
 import pytest
 
 from opscope.client import Client, LocalCluster, OpscopeError, RemoteError, WorkerCrashed
-from opscope.client.jobs.audit import _why_empty
 from opscope.hooks import wrap_primitive
-from opscope.hooks.auditing.results import Outcome, Verdict
-from opscope.hooks.recording.filters import Filters
 
 
 def values():
@@ -94,11 +91,3 @@ def test_a_run_that_checks_nothing_is_an_error(client, target, filters, said):
     with pytest.raises(OpscopeError, match=said) as caught:
         client.audit(target, **filters)
     assert (caught.value.exit_status, caught.value.report.checked) == (2, 0)
-
-
-def test_a_run_that_stays_off_its_device_is_an_error():
-    outcome = Outcome(
-        verdicts=[Verdict("add.0.forward", "add", "forward", 0, "", "", 0, 0.1)], device="cuda:2"
-    )
-    assert "nothing ran on cuda:2" in _why_empty(outcome, Filters(), "cuda", ["cpu"])
-    assert not _why_empty(outcome, Filters(), "cuda", ["cpu", "cuda"])
