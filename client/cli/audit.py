@@ -45,7 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
                 target,
                 references=references,
                 on_progress=lambda so_far: show(
-                    0, f"{count(len(so_far.verdicts), 'record')}, {count(len(so_far.findings), 'finding')}"
+                    0,
+                    so_far.activity
+                    or f"{count(len(so_far.verdicts), 'record')}, {count(len(so_far.findings), 'finding')}",
                 ),
                 **filter_options(arguments),
             )

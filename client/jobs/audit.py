@@ -42,7 +42,7 @@ def audit(
     def take(event: Any) -> None:
         update: Update = revived(event)
         builder.apply(update)
-        if on_progress and update.verdicts:
+        if on_progress and (update.verdicts or update.activity):
             on_progress(builder.outcome)
 
     def outcome() -> Outcome:

@@ -12,6 +12,7 @@ from opscope.client.report.wording import source_line
 from opscope.hooks.auditing.results import Finding, Location
 
 VERSION = 1
+_OF_COMPILED_CODE = ("lines", "stage", "kernels", "remedies")
 
 
 def dumps(report: Mapping[str, Any]) -> str:
@@ -39,6 +40,7 @@ def finding_form(finding: Finding, known: bool) -> dict[str, Any]:
         "worst": finding.worst and asdict(finding.worst),
         "excess": finding.excess,
         "repeats": [_place(repeat) for repeat in finding.repeats],
+        **{key: getattr(finding, key) for key in _OF_COMPILED_CODE if finding.lines},
     }
 
 

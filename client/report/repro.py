@@ -62,12 +62,13 @@ def write_repro(
     layouts = _store_arguments(call, stored)
 
     is_frameworks_own = call.function.startswith(f"{call.framework}.")
+    subject = "a compiled graph" if evidence.source else "an op"
     environment = templates(html=False)
     environment.filters["source"] = lambda value: _source(value, framework.constants)
     script = environment.get_template("repro.py.jinja").render(
         # Python reads "coding:" in one of the first two lines as the file's encoding.
         description=[
-            "One call of an op, with the inputs on which it went wrong.",
+            f"One call of {subject}, with the inputs on which it went wrong.",
             "",
             *describe(finding).splitlines(),
         ],
@@ -84,6 +85,7 @@ def write_repro(
         repeats=dict(call.repeats),
         wanted=list(call.requires_grad),
         arguments=_argument_list(call.template, framework.constants),
+        definitions=evidence.source,
         kind=finding.kind,
         role=worst.role if worst else "output",
         position=int(worst.position) if worst else 0,

@@ -93,6 +93,13 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
         rows.append(("worst", f"{_ROLES[worst.role].format(worst.position)}{at}: {values}"))
     if finding.excess is not None:
         rows.append(("error", f"{figure(finding.excess)} times its allowance"))
+    if len(finding.lines) > 1:
+        rows.append(("lines", listing(list(map(str, finding.lines)), most=8)))
+    if finding.stage:
+        rows.append(("stage", finding.stage))
+    if finding.kernels:
+        rows.append(("kernel", listing(finding.kernels)))
+    rows += [("fixed by", remedy) for remedy in finding.remedies]
     if repeats := finding.repeats:
         rows.append(("repeats", f"{len(repeats):,}: {listing([title(each) for each in repeats], most=2)}"))
     return rows

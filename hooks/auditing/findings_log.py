@@ -30,6 +30,7 @@ class Update:
     standing: list[int] | None = None
     """The findings that hold now, in order. None if they are the same as before."""
     last_op: str = ""
+    activity: str | None = None
     init: str | None = None
 
 
@@ -61,13 +62,14 @@ class FindingsLog:
         self.note(what)
         self._update.unseen[what] = advice
 
-    def fold(self, key: Hashable, verdict: Verdict, finding: Callable[[], Finding]) -> None:
-        """Reports a finding the first time that `key` is met, and `verdict` as a repeat of it afterwards."""
+    def fold(self, key: Hashable, verdict: Verdict, finding: Callable[[], Finding]) -> int:
+        """Reports a finding the first time that `key` is met, and a repeat afterwards. Gives its number."""
         if key in self._folded:
             self.repeat(self._folded[key], verdict)
         else:
             self._folded[key] = self.new_number()
             self.report(self._folded[key], finding())
+        return self._folded[key]
 
     def new_number(self) -> int:
         return next(self._numbers)
@@ -84,6 +86,11 @@ class FindingsLog:
         self._update.findings.pop(number, None)
         del self._standing[number]
         self._reorder()
+
+    def show(self, activity: str) -> None:
+        """Tells at once what the audit is busy with, and all that it has found so far."""
+        self._update.activity = activity
+        self.flush()
 
     def flush(self, latest: Record | None = None) -> None:
         update, self._update = self._update, Update()
@@ -113,6 +120,8 @@ class OutcomeBuilder:
         outcome.unseen |= update.unseen
         outcome.last_op = update.last_op or outcome.last_op
         outcome.init = update.init or outcome.init
+        if update.activity is not None:
+            outcome.activity = update.activity
         for number, verdict in update.repeats:
             self._repeats[number].append(verdict)
         if update.standing is not None:

@@ -14,11 +14,23 @@ from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.results import Evidence, Finding, source_around
 from opscope.hooks.auditing.saved_inputs import SavedInput, SavedInputs
 from opscope.hooks.auditing.tracking.nonfinite import Taint
+from opscope.hooks.frameworks.graphs import RegionCall
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import RANDOM, NoReference, Replayer
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 from opscope.hooks.ops.traits import OUTSIDE_INPUTS, STORAGE_VIEW, Traits
+
+
+@dataclass(slots=True)
+class Twin:
+    """What the eager twin of one call of a compiled region has shown."""
+
+    references: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    """Those of its custom ops, each under its record's `function`."""
+    wrong_op: int | None = None
+    """The number of a finding on one of those ops."""
+    forward_is_right: bool = False
 
 
 @dataclass(slots=True)
@@ -32,6 +44,9 @@ class Forward:
     """The shape and dtype of each."""
     taint: Taint
     saved: list[SavedInput] = field(default_factory=list)
+    region: RegionCall | None = None
+    twin: Twin | None = None
+    """Of that region, or the one that this call is part of."""
     used: bool = False
     """Whether it has had a backward pass."""
 

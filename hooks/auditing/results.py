@@ -6,6 +6,8 @@ import linecache
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+
 from opscope.hooks.auditing.gaps import LOST, NOTHING_TO_JUDGE
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.record import Record
@@ -81,6 +83,13 @@ class Evidence:
 
     For a finding that no single element proves, such as a bias, this is what correct rounding explains.
     """
+    source: str = ""
+    """For compiled code: what `Subgraph.source` gave."""
+
+    @classmethod
+    def of_a_check(cls, call: OpCall) -> Evidence:
+        """For a repro that makes its own check, and gives True if that passes."""
+        return cls(call, np.array(True), np.zeros(()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +111,14 @@ class Finding(Location):
     """The other records that show the same fault."""
     source: tuple[tuple[int, str], ...] = ()
     """The numbered lines around `line`."""
+    lines: tuple[int, ...] = ()
+    """In compiled code: the fewest lines of `file` that show the fault, `line` among them."""
+    stage: str | None = None
+    """The stage of the compiler at which the fault enters."""
+    kernels: tuple[str, ...] = ()
+    """Those that the compiler generates for `lines`."""
+    remedies: tuple[str, ...] = ()
+    """Each was tried, and made the fault go away."""
     evidence: Evidence | None = field(default=None, repr=False, compare=False)
     """None if its tensors were too large to send."""
 
@@ -119,6 +136,8 @@ class Outcome:
     device: str = ""
     last_op: str = ""
     """If the run ended early: the record that was running or ran last, and where."""
+    activity: str = ""
+    """What the audit is busy with, if that is slow and judges no record."""
     unseen: dict[str, str] = field(default_factory=dict)
     """The regions that ran and have no records, each with advice. They are among the notes too."""
     init: str | None = None

@@ -12,17 +12,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from opscope.hooks.auditing.compiled.regions import Regions, TwinCheck
 from opscope.hooks.auditing.findings_log import FindingsLog
 from opscope.hooks.auditing.gaps import COLLECTIVE, EARLIER_STEP, WHOLE_MODULE
-from opscope.hooks.auditing.record_check import Forward, RecordCheck, call_of, shapes_of
+from opscope.hooks.auditing.record_check import Forward, RecordCheck, Twin, call_of, shapes_of
+from opscope.hooks.auditing.results import Verdict
 from opscope.hooks.auditing.saved_inputs import SavedInputs
 from opscope.hooks.auditing.tracking.corruption import CORRUPTED, Corruption, corruption_explains
 from opscope.hooks.auditing.tracking.latent_loss import PrecisionLoss, PrecisionLosses
 from opscope.hooks.auditing.tracking.nonfinite import Nonfinite, Taint
 from opscope.hooks.auditing.user_references import key_for
+from opscope.hooks.frameworks.graphs import RegionCall
 from opscope.hooks.frameworks.registry import adapter, provides
 from opscope.hooks.frameworks.replayer import OPAQUE, Replayer
 from opscope.hooks.ops.call import Array
+from opscope.hooks.ops.op import COMPILED
 from opscope.hooks.ops.record import BACKWARD, FORWARD, NO_STORAGE, Record
 from opscope.hooks.ops.traits import Traits, plain_name
 from opscope.hooks.recording.sink import LiveCall, Sink
@@ -30,7 +34,7 @@ from opscope.hooks.tensors.formats import ENGINES, FLOAT16_BACKWARD, lowered_for
 
 
 class AuditSink(Sink):
-    values = waits = True
+    values = waits = opens_regions = True
 
     def __init__(
         self,
@@ -42,6 +46,8 @@ class AuditSink(Sink):
         self._log, self._saved_inputs, self._references = log, saved_inputs, references
         self._phases = phases or (FORWARD, BACKWARD)
         self._nonfinite, self._losses, self._corruption = Nonfinite(log), PrecisionLosses(), Corruption()
+        self._regions = Regions(log, saved_inputs)
+        self._twin: Twin | None = None  # That of the region whose forward pass is running.
         self._forwards: dict[int | None, Forward] = {}
         self._released: deque[int | None] = deque()
         self._step = 0
@@ -52,6 +58,8 @@ class AuditSink(Sink):
         """Where ops ran."""
 
     def before(self, record: Record) -> None:
+        if record.kind == COMPILED and record.phase == FORWARD:
+            self._twin = Twin()
         self._log.flush(record)
 
     def release(self, forward_id: int) -> None:
@@ -73,7 +81,7 @@ class AuditSink(Sink):
             self._log.verdict(record, None, EARLIER_STEP)
         elif record.phase in self._phases:
             forward.used = record.phase == BACKWARD
-            self._conclude(record, forward, RecordCheck(record, forward, self._saved_inputs))
+            self._check(record, forward)
         self._log.flush(record)
 
     def finish(self, returned: Callable[[], Iterable[Array]]) -> None:
@@ -98,6 +106,11 @@ class AuditSink(Sink):
         forward = Forward(
             call, traits, reference, shapes_of(record.inputs), self._nonfinite.taint_of(record.inputs)
         )
+        forward.twin = self._twin
+        if isinstance(live.function, RegionCall):
+            forward.region, self._twin = live.function, None
+        elif forward.twin and reference:
+            forward.twin.references[record.function] = reference
         if record.differentiable and BACKWARD in self._phases:
             values = [
                 (entry.content_id, value) for entry in record.inputs if (value := entry.value) is not None
@@ -119,18 +132,35 @@ class AuditSink(Sink):
                 for kept in forward.saved:
                     self._saved_inputs.drop(kept)
 
+    def _check(self, record: Record, forward: Forward) -> None:
+        if forward.region and forward.twin:
+            fault = self._regions.conclude(record, forward, forward.twin)
+            self._corruption.follow(record, fault)
+            if fault:
+                self._nonfinite.disown(record)
+        elif forward.twin and not forward.call.custom:
+            self._conclude(record, forward, TwinCheck(record, forward, self._saved_inputs))
+        else:
+            self._conclude(record, forward, RecordCheck(record, forward, self._saved_inputs))
+
     def _conclude(self, record: Record, forward: Forward, check: RecordCheck) -> None:
         judgement, op = check.judgement, plain_name(record.op)
+        is_listed = not isinstance(check, TwinCheck)  # The region's own verdict stands for its twin's.
         corrupted = self._corruption.follow(record, judgement.fault)
         if corrupted and corruption_explains(check.call, judgement.fault):
-            self._log.verdict(record, None, CORRUPTED)
+            if is_listed:
+                self._log.verdict(record, None, CORRUPTED)
             self._nonfinite.disown(record)
             return
-        verdict = self._log.verdict(record, judgement.score, judgement.reason, judgement.detail)
+        verdict = Verdict.at(record, judgement.score)
+        if is_listed:
+            self._log.verdict(record, judgement.score, judgement.reason, judgement.detail)
         # A float16 backward may overflow on its way, and a gradient scaler may be there for it.
         scalable = record.phase == BACKWARD and "float16" in forward.call.output_dtypes
         if (fault := judgement.fault) and not (scalable and fault.kind == "nonfinite"):
-            self._log.fold(op, verdict, partial(check.finding, fault))
+            number = self._log.fold(op, verdict, partial(check.finding, fault))
+            if forward.twin:
+                forward.twin.wrong_op = number
             self._nonfinite.disown(record)
             return
 

@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+COMPILED = "compiled"
+"""The name and the kind of the op that stands for a whole compiled graph."""
+
+
+class Site(NamedTuple):
+    """Where a graph's node was traced from. An empty file stands for the line that is running the graph."""
+
+    file: str
+    line: int
+    module: str
+    module_type: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -175,7 +175,7 @@ class Record:
     function: str = ""
     """The qualified name of what was called, such as `torch.Tensor.__rsub__` for the op `sub`."""
     kind: str = "builtin"
-    """`builtin` (the framework's own), `custom` (a user's op), `collective` or `module`."""
+    """`builtin` (the framework's own), `custom` (a user's op), `collective`, `compiled` or `module`."""
     args: tuple[Any, ...] = ()
     """With `kwargs`, the call's template: see `opscope.hooks.ops.arguments`."""
     kwargs: Mapping[str, Any] = field(default_factory=dict)

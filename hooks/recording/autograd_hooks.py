@@ -248,3 +248,7 @@ class _Watcher:
 
 def _add(sums: dict[int, Any], position: int, gradient: Any) -> None:
     sums[position] = sums[position] + gradient if position in sums else gradient
+
+
+HOOKS = (report_lone, _Watcher.hook, _Watcher.end_early)
+"""The functions that an autograd engine calls."""

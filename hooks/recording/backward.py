@@ -7,7 +7,7 @@ from typing import Any
 
 from opscope.hooks.frameworks.reader import TensorReader
 from opscope.hooks.ops.arguments import TensorSlot, leaves
-from opscope.hooks.ops.op import Op
+from opscope.hooks.ops.op import COMPILED, Op
 from opscope.hooks.ops.record import BACKWARD, CallDescription, Record
 from opscope.hooks.recording.emitter import Emitter
 from opscope.hooks.recording.entries import ReadCache
@@ -50,7 +50,7 @@ class Backward:
 
     @property
     def hides_inside(self) -> bool:
-        return self._op.kind == "custom" and not self._op.shows_inside
+        return self._op.kind in ("custom", COMPILED) and not self._op.shows_inside
 
     @property
     def by_position(self) -> bool:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from threading import get_ident
 from typing import Any, NamedTuple
 
 from opscope.hooks.frameworks.reader import TensorReader
 from opscope.hooks.frameworks.runtime import Runtime
-from opscope.hooks.ops.op import Op
+from opscope.hooks.ops.op import COMPILED, Op, Site
 from opscope.hooks.ops.record import BACKWARD, FORWARD, CallDescription, Record, TensorEntry
 from opscope.hooks.recording.autograd import Autograd
 from opscope.hooks.recording.backward import Backward
@@ -47,6 +47,10 @@ class ForwardRecorder:
         self.modules = ModulePaths()
         self.provenance = Provenance()
         self.source_lines = SourceLines()
+        self.site: Site | None = None
+        """Of the graph's node that is running."""
+        self.generated: dict[str, Mapping[int, Site]] = {}
+        """For each file of code that was generated from a graph, the site of each line's node."""
 
     def add_framework(self, framework: Framework) -> None:
         self.frameworks[framework.reader.framework] = framework
@@ -68,7 +72,7 @@ class ForwardRecorder:
         counts[op.name] = number + 1
         try:
             call = None
-            if self._keeps_every_call or self.filters.keeps_call(op.name, self.modules.running[-1].path):
+            if self._keeps_every_call or self._keeps(op):
                 call = _Call()
                 call.begin(self, op, number, function, args, kwargs)
             if op.shows_inside:
@@ -90,6 +94,22 @@ class ForwardRecorder:
             return result
         finally:
             hidden.discard(thread)
+
+    def site_now(self) -> Site:
+        """Where the running call is, even if it is a graph's node. Asking the stack alone is quicker."""
+        file, line = self.source_lines.innermost(1)
+        running = Site(file, line, *self.modules.running[-1])
+        if self.site:
+            return self.site if self.site.file else self.site._replace(file=file, line=line)
+        if (traced := self.generated.get(file, {}).get(line)) is None:
+            return running
+        path = ".".join(filter(None, (running.module, traced.module)))
+        return Site(traced.file or file, traced.line or line, path, traced.module_type)
+
+    def _keeps(self, op: Op) -> bool:
+        """A region's adapter has asked the filters about its nodes."""
+        module = self.site_now().module if self.site or self.generated else self.modules.running[-1].path
+        return op.kind == COMPILED or self.filters.keeps_call(op.name, module)
 
 
 class _Call:
@@ -118,8 +138,11 @@ class _Call:
         framework = op.framework or _framework_of(found)
         reader, runtime, autograd = recorder.frameworks[framework]
         self.reader, self.autograd = reader, autograd
-        module, module_type = recorder.modules.running[-1]
-        file, line = recorder.source_lines.innermost(3)
+        if recorder.site or recorder.generated:
+            file, line, module, module_type = recorder.site_now()
+        else:
+            module, module_type = recorder.modules.running[-1]
+            file, line = recorder.source_lines.innermost(3)
         producers: list[Producer] = []
         entries: list[TensorEntry] = []
         cache: ReadCache = {}

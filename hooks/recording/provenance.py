@@ -77,6 +77,15 @@ class Provenance:
         self._tensors.set(tensor, producer)
         self._written.set(reader.storage(tensor), producer)
 
+    def copied(self, reader: TensorReader, tensor: Any, copy: Any) -> None:
+        """`copy` stands in for `tensor`, and the shares of its gradient count as the tensor's."""
+        self._tensors.set(copy, self.of(reader, tensor))
+
+    def also_made(self, reader: TensorReader, tensor: Any, twin: Any) -> None:
+        """Whatever made `twin` counts among the producers of `tensor`."""
+        producer = self.of(reader, tensor)
+        producer.ids += tuple(id for id in self.of(reader, twin).ids if id not in producer.ids)
+
     def hand_over_gradient(self, tensor: Any, gradient: Any) -> None:
         """`gradient` is where the framework has added up the shares of `tensor`'s gradient."""
         reference = self._tensors.references.get(id(tensor))

@@ -12,7 +12,7 @@ import importlib.metadata
 import os
 import platform
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from threading import get_ident
@@ -22,7 +22,7 @@ from opscope.hooks.frameworks.reader import TensorReader
 from opscope.hooks.frameworks.registry import FRAMEWORKS, Part, adapter, provides
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.import_watch import when_imported
-from opscope.hooks.ops.op import Op
+from opscope.hooks.ops.op import Op, Site
 from opscope.hooks.recording import thread_watch
 from opscope.hooks.recording.autograd import Autograd
 from opscope.hooks.recording.emitter import Emitter
@@ -110,7 +110,7 @@ class Recorder:
         self._device = device
         self._unseen: dict[str, str] = {}
         self._thread: int | None = None
-        self._paused = self._suspended = self._noted_threads = False
+        self._paused = self._suspended = self._aside = self._noted_threads = False
         self._attachments = ExitStack()
         self._interceptions: dict[Interceptor, ExitStack] = {}
 
@@ -239,6 +239,33 @@ class Recorder:
             self._suspended = False
             self._switch()
 
+    @contextmanager
+    def stepped_aside(self, aside: bool = True) -> Iterator[None]:
+        """Inside it nothing is intercepted, so a compiler sees the program as it is. `record` works."""
+        was_aside = self._aside
+        self._step_aside(aside)
+        try:
+            yield
+        finally:
+            self._step_aside(was_aside)
+
+    @contextmanager
+    def node(self, site: Site) -> Iterator[None]:
+        """The calls inside it are a graph's node. They are recorded at `site`, even inside an op."""
+        outer, self._forward.site = self._forward.site, site
+        was_hidden = get_ident() in self._hidden_threads
+        self._hidden_threads.discard(get_ident())
+        try:
+            yield
+        finally:
+            self._forward.site = outer
+            if was_hidden:
+                self._hidden_threads.add(get_ident())
+
+    def map_source(self, file: str, sites: Mapping[int, Site]) -> None:
+        """As `node`, for a graph that runs as generated code: `sites` has the node of each line of `file`."""
+        self._forward.generated[file] = sites
+
     def backward_failed(self, error: BaseException) -> None:
         """A backward pass has raised `error`, so the calls whose backward has begun will not end."""
         self._end_backward(describe_error(error))
@@ -286,6 +313,14 @@ class Recorder:
         self._attachments.enter_context(interceptor.attach(self))
         self.joined(self.rank)
 
+    def _step_aside(self, aside: bool) -> None:
+        self._aside = aside
+        if aside:
+            _running.pop(get_ident(), None)
+        elif self._emitter.is_open:
+            _running[get_ident()] = self
+        self._switch()
+
     def _switch(self) -> None:
         filters = self.filters
         self._emitter.takes_gradients = self._emitter.is_open and not (self._paused or self._suspended)
@@ -296,7 +331,7 @@ class Recorder:
         )
         if not self.on_own_thread:  # Interception belongs to one thread. The flags hold meanwhile.
             return
-        if not self.recording:
+        if not self.recording or self._aside:
             while self._interceptions:
                 self._interceptions.popitem()[1].close()
             return
@@ -305,8 +340,12 @@ class Recorder:
                 self._interceptions[interceptor] = ExitStack()
                 self._interceptions[interceptor].enter_context(interceptor.intercept(self))
 
-    def _work_handed_on(self, thread_name: str) -> None:
-        if self.on_own_thread and self._thread not in self._hidden_threads:
+    def _work_handed_on(self, thread_name: str, file: str) -> None:
+        # A compiler has threads of its own, which run none of the program's ops.
+        is_compilers = not self._forward.source_lines.is_users(file) and (
+            self._aside or self._emitter.unfinished
+        )
+        if self.on_own_thread and self._thread not in self._hidden_threads and not is_compilers:
             self.note_thread(thread_name)
 
     def _note_steps_never_reached(self) -> None:

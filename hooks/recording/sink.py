@@ -51,6 +51,8 @@ class Sink(ABC):
     """Whether entries need their `value`: a copy, which later writes to the tensor leave alone."""
     waits = False
     """Whether it reads each record's values as it takes the record, and so waits for the device anyway."""
+    opens_regions = False
+    """Whether it takes a compiled region's eager twin too, between the region's `before` and `add`."""
 
     @abstractmethod
     def add(self, record: Record, call: LiveCall | None) -> None:

@@ -29,16 +29,20 @@ class SourceLines:
         self._skipped += tuple(os.path.join(folder, "") for folder in folders)
         self._is_users.clear()
 
+    def is_users(self, file: str) -> bool:
+        """Whether it lies outside the frameworks, opscope and the standard library."""
+        is_standard = file.startswith(_STANDARD_LIBRARY) and not _is_installed(file)
+        return not (is_standard or file.startswith(self._skipped))
+
     def innermost(self, depth: int) -> tuple[str, int]:
-        """From `depth` outward, the first line outside the frameworks, opscope and the standard library."""
+        """From `depth` outward, the first line of the user's."""
         frame: FrameType | None = sys._getframe(depth + 1)
         known = self._is_users
         while frame is not None:
             file = frame.f_code.co_filename
             is_users = known.get(file)
             if is_users is None:
-                is_standard = file.startswith(_STANDARD_LIBRARY) and not _is_installed(file)
-                is_users = known[file] = not (is_standard or file.startswith(self._skipped))
+                is_users = known[file] = self.is_users(file)
             if is_users:
                 return file, frame.f_lineno or 0
             frame = frame.f_back

@@ -14,12 +14,12 @@ from opscope.hooks.libraries import OWN_FOLDERS
 from opscope.hooks.recording.patch import Patch
 from opscope.hooks.recording.source_line import is_standard_or_installed
 
-_listeners: list[Callable[[str], None]] = []
+_listeners: list[Callable[[str, str], None]] = []
 
 
 @contextmanager
-def watch(listener: Callable[[str], None]) -> Iterator[None]:
-    """Calls `listener` with the name of the thread or pool, on the thread that hands the work on."""
+def watch(listener: Callable[[str, str], None]) -> Iterator[None]:
+    """Calls `listener` on the thread that hands work on, with the taker's name and the file that asks."""
     _listeners.append(listener)
     try:
         with _START, _SUBMIT:
@@ -36,7 +36,7 @@ def _telling(hand_on: Callable[..., Any]) -> Callable[..., Any]:
         is_chore = getattr(taker, "daemon", False) and is_standard_or_installed(file)
         if not is_chore and not file.startswith(OWN_FOLDERS):
             for listener in _listeners[:]:
-                listener(getattr(taker, "name", type(taker).__name__))
+                listener(getattr(taker, "name", type(taker).__name__), file)
         return hand_on(taker, *args, **kwargs)
 
     return tell

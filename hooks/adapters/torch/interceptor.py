@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from opscope.hooks.adapters.torch.capture import collectives, dynamo, function_mode, patches
+from opscope.hooks.adapters.torch.capture import collectives, function_mode, patches
 from opscope.hooks.adapters.torch.capture.autograd import TorchAutograd
 from opscope.hooks.adapters.torch.capture.reader import TorchReader
+from opscope.hooks.adapters.torch.compiled import dynamo
 from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
-from opscope.hooks.recording.patch import Patch
+from opscope.hooks.recording.patch import Patch, PatchSet
 from opscope.hooks.recording.recorder import Interceptor, Recorder, own_recorder
 
 _STEP_IN_BACKWARD = "an optimizer's step inside a backward pass ends no step; call step() to end one"
@@ -35,9 +36,10 @@ class TorchInterceptor(Interceptor):
             elif recorder.on_own_thread and not _is_called_by_itself(sys._getframe(1)):
                 recorder.step()
 
+        step_hook = PatchSet(lambda: [_StepHook(end_step)])
         with (
-            register_optimizer_step_post_hook(end_step),
-            dynamo.step_aside(),
+            step_hook,
+            dynamo.watch(recorder, self, step_hook),
             collectives.watch(recorder),
             _SWAP,
         ):
@@ -61,12 +63,29 @@ class TorchInterceptor(Interceptor):
         return _descendants(module, "", {id(module)})
 
 
+class _StepHook:
+    def __init__(self, hook: Callable[..., None]) -> None:
+        self._hook = hook
+
+    def apply(self) -> None:
+        self._handle = register_optimizer_step_post_hook(self._hook)
+
+    def undo(self) -> None:
+        self._handle.remove()
+
+
 def _descendants(module: torch.nn.Module, prefix: str, ancestors: set[int]) -> Iterator[tuple[str, Any]]:
     """As `named_modules(remove_duplicate=False)`, which never ends if a module refers to its parent."""
     for name, child in module._modules.items():
         if child is not None and id(child) not in ancestors:
-            yield prefix + name, child
-            yield from _descendants(child, f"{prefix}{name}.", ancestors | {id(child)})
+            path = prefix.rstrip(".") if _is_plumbing(module, name, child) else prefix + name
+            yield path, child
+            yield from _descendants(child, f"{path}." if path else "", ancestors | {id(child)})
+
+
+def _is_plumbing(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> bool:
+    """The compiler's wrapper, and the body of a graph's node, are no part of the user's module paths."""
+    return name == "_orig_mod" or all(isinstance(each, torch.fx.GraphModule) for each in (parent, child))
 
 
 def _is_called_by_itself(frame: FrameType) -> bool:

@@ -14,13 +14,15 @@ from dataclasses import replace
 
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
+from opscope.hooks.auditing.graph_judge import judge_graph
 from opscope.hooks.auditing.heap import return_free_memory
 from opscope.hooks.auditing.judge import judge
 from opscope.hooks.auditing.judgement import Judgement
 from opscope.hooks.auditing.reference.pipe import Channel
 from opscope.hooks.auditing.results import Evidence
+from opscope.hooks.frameworks.graphs import GraphReplay
 from opscope.hooks.frameworks.registry import adapter
-from opscope.hooks.frameworks.replayer import REFERENCE_FAILED, Replayer
+from opscope.hooks.frameworks.replayer import REFERENCE_FAILED, NoReference, Replayer
 from opscope.hooks.ops.call import OpCall, Results
 from opscope.hooks.ops.traits import Traits
 
@@ -54,7 +56,13 @@ def _judged(
     traits: Traits | None,
 ) -> Judgement:
     try:
-        judgement = judge(call, got, _load(function) if function else None, tolerances, traits)
+        reference = _load(function) if function else None
+        if isinstance(reference, GraphReplay):
+            judgement = judge_graph(call, got, reference)
+        else:
+            judgement = judge(call, got, reference, tolerances, traits)
+    except NoReference as error:
+        judgement = Judgement(reason=error.reason, detail=error.detail)
     except Exception as error:  # One op that cannot be judged must not end the audit.
         judgement = Judgement(reason=REFERENCE_FAILED, detail=f"{type(error).__name__}: {error}")
     if judgement.reason == REFERENCE_FAILED and _OUT_OF_MEMORY.search(judgement.detail):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -17,7 +16,7 @@ from typing import Any
 from opscope.hooks.libraries import SHIPPED, is_library
 
 
-def dumps(function: Callable[..., Any]) -> bytes:
+def dumps(function: object) -> bytes:
     import cloudpickle
 
     registered = cloudpickle.list_registry_pickle_by_value()

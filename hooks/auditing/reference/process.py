@@ -19,6 +19,7 @@ from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.judgement import Judgement
 from opscope.hooks.auditing.reference import pickling
 from opscope.hooks.auditing.reference.pipe import Channel, new_memory
+from opscope.hooks.frameworks.graphs import GraphReplay
 from opscope.hooks.frameworks.registry import FRAMEWORKS
 from opscope.hooks.frameworks.replayer import REFERENCE_FAILED
 from opscope.hooks.ops.call import OpCall, Results
@@ -51,7 +52,7 @@ class Reference:
         self,
         call: OpCall,
         got: Results,
-        function: Callable[..., Any] | None = None,
+        function: Callable[..., Any] | GraphReplay | None = None,
         tolerances: Sequence[Tolerance | None] = (),
         traits: Traits | None = None,
     ) -> Judgement:
@@ -64,7 +65,9 @@ class Reference:
                 return Judgement(reason=REFERENCE_FAILED, detail=detail)
             try:
                 channel = self._start()
-                self._ran_user_code |= function is not None
+                self._ran_user_code |= (
+                    function.has_user_code if isinstance(function, GraphReplay) else bool(pickled)
+                )
                 judgement: Judgement = channel.ask((call, got, pickled, tolerances, traits))
             except (EOFError, ConnectionError):
                 return Judgement(reason=REFERENCE_LOST, detail=f"its process {_ending(self.stop())}")

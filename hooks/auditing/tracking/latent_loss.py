@@ -17,7 +17,7 @@ _REPETITIONS = 8
 
 class PrecisionLoss(NamedTuple):
     fault: Fault
-    report: Callable[[], None]
+    report: Callable[[], object]
 
 
 class PrecisionLosses:

@@ -73,7 +73,7 @@ class Mode(TorchFunctionMode):
             self.recorder.unseen(*_NO_FORWARD)
         try:
             with _stack([Mode(self.recorder, _current_graph_task_id()) if known is Role.BACKWARD else self]):
-                return _undispatched(function)(*args, **kwargs)
+                return undispatched(function)(*args, **kwargs)
         except Exception as error:
             if known is Role.BACKWARD:
                 self.recorder.backward_failed(error)
@@ -142,7 +142,7 @@ def _learn(function: Any) -> Role | Ops:
     return known
 
 
-def _undispatched(function: Any) -> Callable[..., Any]:
+def undispatched(function: Any) -> Callable[..., Any]:
     """A twin of a Python function that does not hand itself to the mode, so the mode may stay on inside."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)

@@ -15,6 +15,7 @@ from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFun
 from torch.utils.checkpoint import CheckpointFunction
 
 from opscope.hooks.adapters.torch.capture.function_mode import sees
+from opscope.hooks.adapters.torch.capture.graph_lines import map_lines
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.libraries import OWN_FOLDERS
 from opscope.hooks.ops.op import Op
@@ -57,6 +58,8 @@ def _watching_modules(call: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(module, _NOTEWORTHY) and recorder.sees_ops():
             if isinstance(module, torch.jit.ScriptModule):
                 recorder.unseen(*_SCRIPTED)
+            elif isinstance(module, torch.fx.GraphModule):
+                map_lines(recorder, module)
             elif not module.training and torch.backends.mha.get_fastpath_enabled() and _needs_no_grad(module):
                 recorder.note(_FAST_PATH)
         return recorder.call_module(interceptor, module, types.MethodType(call, module), args, kwargs)
@@ -104,7 +107,7 @@ def _noting(gap: tuple[str, str], call: Any) -> Callable[..., Any]:
     return call_unseen
 
 
-_NOTEWORTHY = (*_HAS_FAST_PATH, torch.jit.ScriptModule)
+_NOTEWORTHY = (*_HAS_FAST_PATH, torch.jit.ScriptModule, torch.fx.GraphModule)
 _MODULE_CALL = Patch(torch.nn.Module, "_call_impl", _watching_modules)
 _NEW_CONTEXT: AbstractContextManager[None] = nullcontext()
 if isinstance(vars(Function)["apply"], classmethod):

@@ -152,7 +152,7 @@ def test_the_trace_says_when_capture_turned_a_fast_path_off():
     assert ["fused inference path" in note for note in trace.notes] == [True]
 
 
-def test_a_compiled_region_runs_as_without_capture_and_is_noted():
+def test_a_compiled_region_runs_as_without_capture_and_is_one_record():
     graphs = []
 
     def backend(graph, inputs):
@@ -166,8 +166,8 @@ def test_a_compiled_region_runs_as_without_capture_and_is_noted():
         captured.sum().backward()
     assert torch.equal(captured, plain)
     assert len(graphs) == compiled > 0
-    assert [record.name for record in trace] == ["abs.0.forward", "sum.0.forward", "sum.0.backward"]
-    assert trace.notes == ["ops inside torch.compile are not seen"]
+    assert [record.op for record in trace] == ["abs", "compiled", "sum", "sum", "compiled"]
+    assert trace.notes == []
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,0 +1,325 @@
+"""Every private name of PyTorch's compiler that opscope leans on. Importing this does not import it.
+
+They are known for PyTorch 2.13 and 2.14. `missing()` says whether another version lacks any.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import CellType, FrameType
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import fx
+
+from opscope.hooks.recording.patch import Patch
+
+_C: Any = torch._C
+DYNAMO = "torch._dynamo"
+CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+_SWITCH = "torch._dynamo.eval_frame:_maybe_set_eval_frame"
+_BACKEND_CALL = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
+_FRAME_COMPILER = "torch._dynamo.convert_frame:_compile"
+_NEEDED = (
+    *(_SWITCH, _BACKEND_CALL, _FRAME_COMPILER),
+    "torch._dynamo.eval_frame:innermost_backend",
+    "torch._dynamo.eval_frame:set_code_exec_strategy",
+    "torch._dynamo.types:FrameExecStrategy",
+    "torch._guards:CompileContext.try_get",
+    "torch._C._autograd:_enable_profiler_legacy",
+    "torch._C._autograd:_enable_record_function",
+)
+_TRANSFORMS = ("torch._functorch", "torch._C._functorch", "torch.autograd")
+_COMPILED_GLOBAL = re.compile("__compiled_fn_")
+_GRAPHS_MARK = "do not trace Dynamo-compiled graph"
+_KERNEL = re.compile(r"^(\w+) = async_compile\.\w+\(", re.MULTILINE)
+
+NO_CACHES = {
+    "torch._inductor.config.fx_graph_cache": False,
+    "torch._inductor.config.fx_graph_remote_cache": False,
+    "torch._functorch.config.enable_autograd_cache": False,
+    "torch._functorch.config.enable_remote_autograd_cache": False,
+}
+REMEDIES: tuple[tuple[str, Any, tuple[str, ...]], ...] = (
+    # A setting, its safer value, and the stages that it bears on.
+    ("torch._functorch.config.activation_memory_budget", 1.0, ("partitioner", "inductor")),
+    ("torch._dynamo.config.specialize_float", True, ("aot_autograd", "decomposition", "inductor")),
+    ("torch._functorch.config.view_replay_for_aliased_outputs", False, ("aot_autograd",)),
+    ("torch._functorch.config.cse", False, ("partitioner", "inductor")),
+    ("torch._inductor.config.pattern_matcher", False, ("inductor",)),
+    ("torch._inductor.config.joint_graph_constant_folding", False, ("inductor",)),
+    ("torch._inductor.config.emulate_precision_casts", True, ("inductor",)),
+    ("torch._inductor.config.layout_optimization", False, ("inductor",)),
+    ("torch._inductor.config.max_fusion_size", 1, ("inductor",)),
+    ("torch._inductor.config.cpp.simdlen", 1, ("inductor",)),
+)
+
+
+class Backend(NamedTuple):
+    """What the user gave `torch.compile`."""
+
+    name: str
+    function: Any
+    """A name that PyTorch knows, or the user's callable."""
+    options: Mapping[str, Any]
+
+
+@functools.cache
+def missing(names: tuple[str, ...] = _NEEDED) -> list[str]:
+    return [name.replace(":", ".") for name in names if not _exists(name)]
+
+
+def _exists(name: str) -> bool:
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+# Where Dynamo is entered.
+
+
+def _patch(name: str, replace: Callable[[Any], Any]) -> Patch:
+    module, _, path = name.partition(":")
+    owner, _, attribute = path.rpartition(".")
+    return Patch(pkgutil.resolve_name(f"{module}:{owner}"), attribute, replace)
+
+
+def patch_switch(replace: Callable[[Any], Any]) -> Patch | None:
+    """Of the function that a compiled or a disabled function calls, as it starts and as it ends.
+
+    Its argument is None to turn the compiler off. It is called with the compiler off.
+    """
+    return None if missing((_SWITCH,)) else _patch(_SWITCH, replace)
+
+
+def patch_backend_call(replace: Callable[[Any], Any]) -> Patch:
+    """Of the method that hands a traced graph to the backend: `(self, graph, example_inputs)`."""
+    return _patch(_BACKEND_CALL, replace)
+
+
+def patch_frame_compiler(replace: Callable[[Any], Any]) -> Patch:
+    return _patch(_FRAME_COMPILER, replace)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keeps Dynamo from a function and its callees. Autograd may call it inside a compiled one."""
+    types = sys.modules["torch._dynamo.types"]
+    strategy = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)
+    sys.modules["torch._dynamo.eval_frame"].set_code_exec_strategy(function.__code__, strategy)
+
+
+def is_compiling() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def compiles_autograd() -> bool:
+    return bool(torch._dynamo.config.compiled_autograd)
+
+
+def compiled_graph_in(frame: FrameType) -> tuple[str, CellType] | None:
+    """If `frame` is about to call a compiled graph: the graph's id, and the cell that holds its code."""
+    if getattr(frame.f_locals.get("self"), "msg", None) != _GRAPHS_MARK:
+        return None
+    caller = compiled_frame_above(frame)
+    for name in filter(_COMPILED_GLOBAL.match, caller.f_code.co_names):
+        wrapper = getattr(caller.f_globals[name], "forward", caller.f_globals[name])  # It may be a module.
+        cell = wrapper.__closure__[frame.f_code.co_freevars.index("fn")]
+        if cell.cell_contents is frame.f_locals["fn"]:
+            return name, cell
+    return None
+
+
+def compiled_frame_above(frame: FrameType) -> FrameType:
+    """The innermost frame whose code Dynamo has rewritten to call a graph, or else the outermost."""
+    while frame.f_back and not any(map(_COMPILED_GLOBAL.match, frame.f_code.co_names)):
+        frame = frame.f_back
+    return frame
+
+
+def graph_id(module: fx.GraphModule) -> str | None:
+    name: str | None = vars(module).get("meta", {}).get("backend_id")
+    return name
+
+
+def find_graph(name: str) -> fx.GraphModule | None:
+    """A graph that was compiled earlier, as its backend has left it."""
+    graphs = (each for each in gc.get_objects() if issubclass(type(each), fx.GraphModule))
+    return next((graph for graph in graphs if graph_id(graph) == name), None)
+
+
+def backend_of(compiler: Any) -> Backend:
+    """From the argument of the switch, or from what a graph is handed to."""
+    wrapper = sys.modules["torch._dynamo.eval_frame"].innermost_backend(compiler)
+    if isinstance(wrapper, torch._TorchCompileInductorWrapper):
+        return Backend("inductor", "inductor", {"options": wrapper.config} if wrapper.config else {})
+    if not isinstance(wrapper, torch._TorchCompileWrapper):
+        return Backend(getattr(wrapper, "__name__", type(wrapper).__name__), wrapper, {})
+    is_own = wrapper.compiler_name in torch._dynamo.list_backends(exclude_tags=())
+    is_own = is_own and getattr(wrapper.compiler_fn, "__module__", "").startswith(("torch.", "functools"))
+    function = wrapper.compiler_name if is_own else wrapper.compiler_fn
+    return Backend(wrapper.compiler_name, function, wrapper.kwargs)
+
+
+def is_float_argument(node: fx.Node) -> bool:
+    """Whether a placeholder is a Python float, which Dynamo passes as a tensor."""
+    example = node.meta.get("example_value")
+    passed_as_tensor = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", None)
+    if passed_as_tensor is None:  # Dynamo drops that mark once the graph is compiled.
+        passed_as_tensor = bool(node.users) and all(user.target == "item" for user in node.users)
+    return bool(passed_as_tensor) and getattr(example, "dtype", None) is torch.float64
+
+
+def is_transform(node: fx.Node) -> bool:
+    """Whether it is a step of `torch.func` or of autograd, which must be given the very tensors."""
+    return (getattr(node.target, "__module__", None) or "").startswith(_TRANSFORMS)
+
+
+@contextmanager
+def leaving_transforms() -> Iterator[None]:
+    """A graph that raises does not reach the nodes that end its `torch.func` transforms."""
+    depth = _C._functorch.get_dynamic_layer_stack_depth()
+    allows_hooks = _C._autograd._saved_tensors_hooks_is_enabled()
+    try:
+        yield
+    finally:
+        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        if allows_hooks:
+            _C._autograd._saved_tensors_hooks_enable()
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor inside the wrappers of `torch.func`, which have no memory."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+@contextmanager
+def elements_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """For changing a tensor behind the back of autograd and of `torch.func`."""
+    with _C._DisableFuncTorch():
+        yield unwrapped(tensor).data
+
+
+# Compiling again.
+
+
+def changed_settings() -> dict[str, Any]:
+    """The compiler's settings that are not at their defaults, by their full names."""
+    changed = {}
+    for module in filter(None, map(sys.modules.get, CONFIGS)):
+        touched = module._get_dict(getattr(module, "_save_config_ignore", []), skip_default=True)
+        for name, value in touched.items():
+            if value != module._config[name].default:
+                changed[f"{module.__name__}.{name}"] = value
+    return changed
+
+
+def setting(name: str) -> Any:
+    """Raises AttributeError if this version has none of that name."""
+    return pkgutil.resolve_name(name)
+
+
+@contextmanager
+def compiling_apart(settings: Mapping[str, Any]) -> Iterator[list[str]]:
+    """Inside it, graphs compile with `settings`, and touch none of the user's caches. Gives their kernels."""
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    kernels: list[str] = []
+    folder = os.path.join(default_cache_dir(), "opscope")
+    with ExitStack() as stack:
+        for module in map(pkgutil.resolve_name, CONFIGS):
+            prefix = f"{module.__name__}."
+            chosen = {**settings, **NO_CACHES}.items()
+            own = {name.removeprefix(prefix): value for name, value in chosen if name.startswith(prefix)}
+            stack.enter_context(module.patch(own))
+        stack.enter_context(mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder))
+        stack.enter_context(
+            mock.patch.object(
+                GraphLowering, "save_output_code", lambda code: kernels.extend(_KERNEL.findall(code))
+            )
+        )
+        stack.enter_context(torch.compiler.set_stance("default"))
+        yield kernels
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """Leaves the recorder's own state, in which a search starts: no function mode, and subclasses work."""
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    state = _C._get_torch_function_state()
+    _C._set_torch_function_state(_C._TorchFunctionState.ENABLED)
+    try:
+        with torch.autograd.set_multithreading_enabled(
+            False
+        ):  # A device's own thread may be the one waiting.
+            yield
+    finally:
+        _C._set_torch_function_state(state)
+        for mode in reversed(modes):
+            _C._push_on_torch_function_stack(mode)
+
+
+def stage_backend(stage: str) -> Any:
+    """A backend that takes a graph through Inductor's pipeline up to `stage`, and runs what it has then."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.backends.debugging import boxed_nop
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch._inductor.decomposition import select_decomp_table
+
+    if stage == "dynamo":
+        return "eager"
+    parts: dict[str, Any] = {"fw_compiler": boxed_nop, "keep_inference_input_mutations": True}
+    if stage != "aot_autograd":
+        parts["decompositions"] = select_decomp_table()
+    if stage == "partitioner":
+        parts["partition_fn"] = min_cut_rematerialization_partition
+    return aot_autograd(**parts)
+
+
+# Ops that run eagerly inside a compiled function.
+
+
+def start_op_log() -> bool:
+    """Starts logging this thread's ops, which changes nothing of how they run. False under a profiler."""
+    if _C._autograd._profiler_enabled():
+        return False
+    profiler = _C._profiler
+    off = (False,) * 5
+    config = profiler.ProfilerConfig(profiler.ProfilerState.CPU, *off, profiler._ExperimentalConfig())
+    _C._autograd._enable_profiler_legacy(config)
+    return True
+
+
+def set_op_log(on: bool) -> None:
+    _C._autograd._enable_record_function(on)
+
+
+def finish_op_log() -> Iterator[str]:
+    """The ATen ops that were logged, without those that ran inside another or in the autograd engine."""
+    set_op_log(True)
+    return _outermost_ops(_C._autograd._disable_profiler_legacy())
+
+
+def _outermost_ops(threads: list[list[Any]]) -> Iterator[str]:
+    for events in threads:
+        running: dict[int, bool] = {}
+        for event in events:
+            if event.kind() == "pop":
+                running.pop(event.handle(), None)
+            elif event.kind() == "push":
+                name = event.name()
+                if name.startswith("aten::") and not any(running.values()):
+                    yield name.removeprefix("aten::")
+                running[event.handle()] = name.startswith(("aten::", "autograd::engine"))
