@@ -146,3 +146,23 @@ def cli(tmp_path):
         )
 
     return run
+
+
+@pytest.fixture(scope="session")
+def capture_ranks(programs):
+    """`capture_ranks(folder, ranks, *names)` captures runs of programs/split_runs.py."""
+
+    def capture(folder, ranks, *names):
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+        command = [sys.executable, programs / "split_runs.py", folder]
+        started = [
+            subprocess.Popen([*command, str(r), str(ranks), *names], env=environment) for r in range(ranks)
+        ]
+        try:
+            assert [process.wait(300) for process in started] == [0] * ranks
+        finally:
+            for process in started:
+                process.kill()
+        return folder
+
+    return capture

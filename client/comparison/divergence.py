@@ -53,6 +53,10 @@ def judged_pairs(a: Side, b: Side, partners: Mapping[int, Record]) -> Iterator[P
 
     def judged(record: Record, partner: Record) -> Pair:
         pair = Pair(record, partner, lineage.handed(record, partner))
+        if record.id in a.buffer_views:
+            pair.remark = UNINITIALISED
+            lineage.leave(record, partner, InheritedError(unset=True))
+            return pair
         calls = a.call_of(record), b.call_of(partner)
         results = operands.results(record, partner, pair.handed.swapped)
         inherited = _judge(pair, calls, results)

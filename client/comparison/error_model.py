@@ -7,7 +7,7 @@ only the traces, so it estimates that from the sizes of the op's tensors and fro
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from opscope.client.comparison.side import traits
@@ -30,13 +30,6 @@ _WORST_UNDERFLOW = 0.1
 
 def is_uninitialised(record: Record) -> bool:
     return record.phase == FORWARD and traits(record).skip == UNINITIALISED
-
-
-def read_by(record: Record) -> Sequence[TensorEntry | None]:
-    """The tensors that a record's results depend on, leaving aside a backward record's forward call."""
-    if record.phase != FORWARD:
-        return record.grad_outputs
-    return record.inputs[1:] if record.changed and traits(record).overwrites else record.inputs
 
 
 def is_float(entry: TensorEntry) -> bool:

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from opscope.client.comparison.distance import Distance
 from opscope.client.comparison.divergence import Pair
-from opscope.client.comparison.error_model import read_by
 from opscope.client.comparison.operands import Operand
-from opscope.client.comparison.side import Side, results_of, traits
+from opscope.client.comparison.side import Side, read_by, results_of, traits
 from opscope.client.report.wording import figure, place
 from opscope.hooks.auditing.results import Finding, Role, Verdict, Worst, source_around
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry

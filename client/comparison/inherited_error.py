@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from opscope.client.comparison.error_model import growth, is_float, is_uninitialised, read_by
-from opscope.client.comparison.side import Side, results_of, traits
+from opscope.client.comparison.error_model import growth, is_float, is_uninitialised
+from opscope.client.comparison.side import Side, read_by, results_of, traits
 from opscope.hooks.ops.record import Record, TensorEntry
 
 

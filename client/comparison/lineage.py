@@ -12,11 +12,10 @@ from opscope.client.comparison.error_model import (
     SLACK_AFTER_DIVERGENCE,
     SLACK_FOR_ESTIMATES,
     is_float,
-    read_by,
 )
 from opscope.client.comparison.inherited_error import InheritedError, Upstream, merged
 from opscope.client.comparison.operands import Operand, Operands
-from opscope.client.comparison.side import Side, traits
+from opscope.client.comparison.side import Side, read_by, traits
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 
 _MOST_DRIFT = 0.02

@@ -8,12 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from opscope.hooks.frameworks.naming import Naming
 from opscope.hooks.frameworks.registry import adapter, provides
-from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
+from opscope.hooks.ops.arguments import TensorSlot, leaves
+from opscope.hooks.ops.record import FORWARD, GRADIENT, Record, TensorEntry
 from opscope.hooks.ops.traits import Traits, traits_of
 from opscope.hooks.tensors.formats import eps_of
 from opscope.hooks.trace.trace import Trace
 
 _NO_TRAITS = Traits()
+_REDUCE_IN_PLACE = ("all_reduce", "all_reduce_coalesced", "reduce")
 
 
 def results_of(record: Record) -> Sequence[TensorEntry | None]:
@@ -21,12 +23,28 @@ def results_of(record: Record) -> Sequence[TensorEntry | None]:
     return record.outputs if record.phase == FORWARD else record.grad_inputs
 
 
+def read_by(record: Record) -> Sequence[TensorEntry | None]:
+    """The tensors that a record's results depend on, leaving aside a backward record's forward call.
+
+    None stands in the place of an input that the call only writes to.
+    """
+    if record.phase != FORWARD:
+        return record.grad_outputs
+    if not record.changed:
+        return record.inputs
+    if traits(record).overwrites or (record.kind == "collective" and record.op not in _REDUCE_IN_PLACE):
+        unread = set(record.changed)
+    else:
+        unread = {slot.index for slot in leaves(record.kwargs.get("out")) if isinstance(slot, TensorSlot)}
+    return [None if position in unread else entry for position, entry in enumerate(record.inputs)]
+
+
 class Side:
     """`renamed` maps this trace's module paths to the other's. A path's row covers the modules inside it."""
 
     def __init__(self, label: str, trace: Trace, renamed: Mapping[str, str]) -> None:
         self.label = label
-        self.records = list(trace)
+        self.records = [record for record in trace if record.kind != GRADIENT]
         filters = trace.header.get("filters") or {}
         self.has_gaps = filters.get("level") == "module" or any(
             filters.get(name) for name in ("ops", "modules", "phases")
@@ -69,6 +87,20 @@ class Side:
         """The records just before and just after."""
         here = self._positions[record.id]
         return [self.records[n] if 0 <= n < len(self.records) else None for n in (here - 1, here + 1)]
+
+    @functools.cached_property
+    def buffer_views(self) -> set[int]:
+        """The ids of the records whose results are only ever written over, whatever they held before."""
+        read: set[int] = set()
+        written: set[int] = set()
+        views = set()
+        for record in reversed(self.records):
+            is_view = record.id in written and record.id not in read and not record.changed
+            if is_view and traits(record).moves:
+                views.add(record.id)
+            for entry, used in zip(record.inputs, read_by(record), strict=False):
+                (read if used and record.id not in views else written).update(entry.producer_ids)
+        return views
 
     def module_ends(self) -> Iterator[Record]:
         """The forward records after which the run leaves their module, or turns to the backward pass."""

@@ -165,7 +165,7 @@ def _values(entries: Sequence[TensorEntry | None]) -> list[Array | None]:
 
 
 def _value(entry: TensorEntry) -> Array:
-    if (value := entry.value) is None:
+    if entry.sharding or (value := entry.value) is None:  # An op on shards may have used other ranks'.
         raise NoReference(UNREADABLE)
     return value
 

@@ -13,6 +13,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from opscope.hooks.frameworks.tensors import Tensors
+from opscope.hooks.ops.record import Sharding
 from opscope.hooks.tensors.layout import Layout
 
 Location = tuple[Layout, int, str, bool]
@@ -37,6 +38,10 @@ class TensorReader:
 
     def locate(self, tensor: Any) -> Location | None:
         """Where its elements are, if they simply lie in memory. They are then read with no array made."""
+        return None
+
+    def local_part(self, tensor: Any) -> tuple[Any, Sharding | None] | None:
+        """For a tensor that stands for one on several ranks, this rank's part. It must not communicate."""
         return None
 
     def storage(self, tensor: Any) -> Any:

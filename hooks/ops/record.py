@@ -18,6 +18,8 @@ FORWARD = "forward"
 BACKWARD = "backward"
 NO_STORAGE = "meta"
 """The device of an entry whose tensor has a shape and no memory. Adapters give this name to any such."""
+GRADIENT = "gradient"
+"""The op and the kind of a record that holds a parameter's gradient as its optimizer saw it."""
 
 
 class StoredValue(Protocol):
@@ -42,6 +44,19 @@ def content_id(dtype: str, data: memoryview) -> str:
     return f"{dtype}-{xxh3_128_hexdigest(data)}"
 
 
+class Sharding(NamedTuple):
+    """How a tensor is spread over a mesh of ranks. Its entry describes this rank's part alone."""
+
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+    placements: tuple[str, ...]
+    """For each axis of the mesh: `replicate`, `shard(AXIS)`, `strided_shard(AXIS)` or `partial(sum)`."""
+    mesh: tuple[int, ...]
+    """The mesh's shape."""
+    coordinate: tuple[int, ...]
+    """This rank's in the mesh. Empty if it is outside."""
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class TensorEntry:
     """One tensor of a record. Its statistics are None if it could not be read, as on the meta device."""
@@ -57,6 +72,7 @@ class TensorEntry:
     """The name of the record that made it. For a gradient that is a sum, of the last one to add to it."""
     producer_ids: tuple[int, ...] = ()
     """The `id` of that record, and of each other one that added to a gradient."""
+    sharding: Sharding | None = field(default=None, kw_only=True)
     summary_source: SummarySource = None
     value_source: ValueSource = None
     """These two are for whoever makes entries. Readers use the properties, which wait for a device."""
@@ -175,7 +191,7 @@ class Record:
     function: str = ""
     """The qualified name of what was called, such as `torch.Tensor.__rsub__` for the op `sub`."""
     kind: str = "builtin"
-    """`builtin` (the framework's own), `custom` (a user's op), `collective`, `compiled` or `module`."""
+    """`builtin` (the framework's), `custom` (a user's), `collective`, `compiled`, `module` or `gradient`."""
     args: tuple[Any, ...] = ()
     """With `kwargs`, the call's template: see `opscope.hooks.ops.arguments`."""
     kwargs: Mapping[str, Any] = field(default_factory=dict)

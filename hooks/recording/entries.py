@@ -53,6 +53,11 @@ class EntryMaker:
         """An entry for `tensor` as it is now. What is in `cache` is not read again."""
         place = reader.locate(tensor)
         if place is None:
+            if part := reader.local_part(tensor):
+                # Not through the cache: a wrapper's op may run kernels where a plain one gives a view.
+                entry = self.read(reader, part[0], {}, producer, ids)
+                entry.requires_grad, entry.sharding = tensor.requires_grad, part[1]
+                return entry
             layout, entry = None, reader.tensors.describe(tensor)
             entry.producer, entry.producer_ids = producer, ids
         else:
@@ -61,7 +66,7 @@ class EntryMaker:
             entry.shape, entry.strides, entry.dtype, walk, span = layout
             entry.device, entry.requires_grad = device, requires_grad
             entry.producer, entry.producer_ids = producer, ids
-            entry.summary_source = entry.value_source = None
+            entry.summary_source = entry.value_source = entry.sharding = None
             if address in cache:
                 _reuse(entry, layout, *cache[address])
             cache[address] = entry, layout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -45,6 +45,12 @@ class ModulePaths:
             path = next((each for each in known.paths if each.startswith(f"{parent}.")), path)
         # A module that no model holds, such as a loss made on the spot, counts as part of its caller.
         return tuple.__new__(Place, (path or parent, type(module).__name__))
+
+    def known(self) -> Iterator[tuple[Place, Any]]:
+        """The living modules of every model that has run."""
+        for known in list(self._known.values()):
+            if (module := known.module()) is not None:
+                yield Place(known.paths[0], type(module).__name__), module
 
     def pinned(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, made to count as part of the module that runs now, whenever it is called."""

@@ -29,6 +29,7 @@ from opscope.hooks.recording.emitter import Emitter
 from opscope.hooks.recording.filters import Filters
 from opscope.hooks.recording.forward import ForwardRecorder, Framework, describe_error
 from opscope.hooks.recording.gc_tuning import fewer_collections
+from opscope.hooks.recording.parameter_gradients import ParameterGradient, record_gradients
 from opscope.hooks.recording.sink import Sink
 
 
@@ -179,6 +180,11 @@ class Recorder:
     def step(self) -> None:
         self._forward.next_step()
         self._switch()
+
+    def before_update(self, reader: TensorReader, gradients: Iterable[ParameterGradient]) -> None:
+        """An optimizer is about to use `gradients`, which are only looked at if they are wanted."""
+        if self.recording and self.sink.parameter_gradients and self._forward.keeps_backward:
+            self._emitter.run_hidden(record_gradients, self._forward, reader, gradients)
 
     def joined(self, rank: int) -> None:
         """This process has joined a distributed job."""

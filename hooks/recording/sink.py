@@ -49,6 +49,8 @@ class Sink(ABC):
     """Whether entries need their statistics."""
     values = False
     """Whether entries need their `value`: a copy, which later writes to the tensor leave alone."""
+    parameter_gradients = False
+    """Whether it takes a record of each parameter's gradient before an optimizer's step."""
     waits = False
     """Whether it reads each record's values as it takes the record, and so waits for the device anyway."""
     opens_regions = False

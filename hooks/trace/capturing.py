@@ -98,6 +98,8 @@ class _CapturedTrace(Trace):
 
 
 class _InMemory(Sink):
+    parameter_gradients = True
+
     def __init__(self, trace: Trace, records: list[Record], values: bool) -> None:
         self.values = values
         self._trace, self._records = trace, records

@@ -10,7 +10,7 @@ import msgpack
 from xxhash import xxh3_64_intdigest
 
 from opscope.hooks.ops.arguments import Constant, Opaque, TensorSlot
-from opscope.hooks.ops.record import BACKWARD, FORWARD, Record, StoredValue, TensorEntry
+from opscope.hooks.ops.record import BACKWARD, FORWARD, Record, Sharding, StoredValue, TensorEntry
 from opscope.hooks.tensors.summary import Summary
 
 MAGIC = b"\x89OPSCOPE"
@@ -53,6 +53,7 @@ def record_as_data(record: Record, place: Callable[[StoredValue], int]) -> list[
             *(each.producer, each.producer_ids),
             each.packed_summary,
             stored and (place(stored), stored.id),
+            each.sharding,
         ]
 
     forward = record.phase == FORWARD
@@ -93,6 +94,8 @@ def record_from_data(data: Any, stored_at: Callable[[int, str, TensorEntry], Sto
         if place is not None:
             check(place, [(int,), (str,)])
             made.value_source = stored_at(place[0], place[1], made)
+        if len(fields) > 9 and fields[9] is not None:
+            made.sharding = _sharding_from_data(fields[9])
         return made
 
     check(data, _RECORD_TYPES)
@@ -111,6 +114,13 @@ def record_from_data(data: Any, stored_at: Callable[[int, str, TensorEntry], Sto
     else:
         raise ValueError("its phase is neither forward nor backward")
     return record
+
+
+def _sharding_from_data(fields: Any) -> Sharding:
+    check(fields, [(list,)] * 4)
+    for items, kind in zip(fields, (int, str, int, int), strict=False):
+        check(items, [(kind,)] * len(items))
+    return Sharding(*map(tuple, fields[:4]))
 
 
 def check(fields: Any, types: Sequence[tuple[type, ...]]) -> None:

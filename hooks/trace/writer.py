@@ -40,6 +40,8 @@ class _Written(NamedTuple):
 class TraceWriter(Sink):
     """A context manager. It ends the file on leaving, so a file with no end is one whose process died."""
 
+    parameter_gradients = True
+
     def __init__(self, write: Write, *, values: bool) -> None:
         self.values = values
         self.whole = True

@@ -10,13 +10,15 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from opscope.hooks.adapters.torch.capture import collectives, function_mode, patches
 from opscope.hooks.adapters.torch.capture.autograd import TorchAutograd
 from opscope.hooks.adapters.torch.capture.reader import TorchReader
 from opscope.hooks.adapters.torch.compiled import dynamo
 from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
+from opscope.hooks.recording.module_paths import Place
+from opscope.hooks.recording.parameter_gradients import ParameterGradient
 from opscope.hooks.recording.patch import Patch, PatchSet
 from opscope.hooks.recording.recorder import Interceptor, Recorder, own_recorder
 
@@ -30,13 +32,27 @@ class TorchInterceptor(Interceptor):
 
     @contextmanager
     def attach(self, recorder: Recorder) -> Iterator[None]:
-        def end_step(*_: object) -> None:
+        def begin_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+            if not _has_closure(args, kwargs) and is_outermost(sys._getframe(1)):
+                recorder.before_update(self.reader, _gradients(recorder, optimizer))
+
+        def end_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
             if self.autograd.in_backward():
                 recorder.note(_STEP_IN_BACKWARD)
-            elif recorder.on_own_thread and not _is_called_by_itself(sys._getframe(1)):
+            elif is_outermost(sys._getframe(1)):
+                if _has_closure(args, kwargs):  # It made the gradients inside the step.
+                    recorder.before_update(self.reader, _gradients(recorder, optimizer))
                 recorder.step()
 
-        step_hook = PatchSet(lambda: [_StepHook(end_step)])
+        def is_outermost(step: FrameType) -> bool:
+            return recorder.on_own_thread and not _is_called_by_itself(step)
+
+        step_hook = PatchSet(
+            lambda: [
+                _StepHook(register_optimizer_step_pre_hook, begin_step),
+                _StepHook(register_optimizer_step_post_hook, end_step),
+            ]
+        )
         with (
             step_hook,
             dynamo.watch(recorder, self, step_hook),
@@ -64,11 +80,11 @@ class TorchInterceptor(Interceptor):
 
 
 class _StepHook:
-    def __init__(self, hook: Callable[..., None]) -> None:
-        self._hook = hook
+    def __init__(self, register: Callable[..., Any], hook: Callable[..., None]) -> None:
+        self._register, self._hook = register, hook
 
     def apply(self) -> None:
-        self._handle = register_optimizer_step_post_hook(self._hook)
+        self._handle = self._register(self._hook)
 
     def undo(self) -> None:
         self._handle.remove()
@@ -86,6 +102,24 @@ def _descendants(module: torch.nn.Module, prefix: str, ancestors: set[int]) -> I
 def _is_plumbing(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> bool:
     """The compiler's wrapper, and the body of a graph's node, are no part of the user's module paths."""
     return name == "_orig_mod" or all(isinstance(each, torch.fx.GraphModule) for each in (parent, child))
+
+
+def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """`args` begin with the optimizer."""
+    return any(map(callable, (*args[1:], kwargs.get("closure"))))
+
+
+def _gradients(recorder: Recorder, optimizer: torch.optim.Optimizer) -> Iterator[ParameterGradient]:
+    """A parameter that no module holds, such as a master copy, is named by its position in the optimizer."""
+    holders: dict[int, tuple[Place, str]] = {}
+    for place, module in recorder.modules.known():
+        for name, parameter in vars(module).get("_parameters", {}).items():
+            holders.setdefault(id(parameter), (place, name))
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    for position, parameter in enumerate(parameters):
+        if parameter.grad is not None:
+            place, name = holders.get(id(parameter), (Place("", ""), f"#{position}"))
+            yield ParameterGradient(place, name, parameter, parameter.grad)
 
 
 def _is_called_by_itself(frame: FrameType) -> bool:

@@ -6,11 +6,11 @@ record holds what the other ranks sent.
 
 from __future__ import annotations
 
+import _thread
 import functools
 import threading
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -107,7 +107,8 @@ def _kernel(overload: Any, name: str) -> Callable[..., Any]:
         def run(*_: Any, **__: Any) -> None:
             with torch._C.DisableTorchFunction():
                 results.append(overload.redispatch(keys.remove(_KEY), *args))
-                if waits and recorder is not None and seen:
+                # Inside another op too, which may hand on the pending result to be read.
+                if waits and recorder is not None and recorder.recording:
                     _await(results[0], args[0], given.get("async_op", True), recorder)
 
         recorder = running_recorder()
@@ -135,11 +136,20 @@ def _await(result: Any, tensors: Any, asynchronous: bool, recorder: Recorder) ->
     if work is None:  # It was queued on the current stream.
         return
     # On an accelerator, waiting only orders two streams.
-    if asynchronous and all(tensor.is_cpu for tensor in tree_leaves(tensors)):
-        deadline = time.monotonic() + _PATIENCE
-        while not work.is_completed():
-            if time.monotonic() > deadline:
-                recorder.note(_UNFINISHED)
-                return
-            time.sleep(0.0002)
+    if asynchronous and all(tensor.is_cpu for tensor in tree_leaves(tensors)) and not _finishes(work):
+        recorder.note(_UNFINISHED)
+        return
     work.wait()
+
+
+def _finishes(work: Any) -> bool:
+    """On another thread, because some of Gloo's work ends only inside `wait`, which ignores a timeout."""
+    ended = threading.Event()
+
+    def wait() -> None:
+        with suppress(RuntimeError):  # The program's own thread waits next, and raises it.
+            work.wait()
+        ended.set()
+
+    _thread.start_new_thread(wait, ())  # A `Thread` would be noted as work that the program handed on.
+    return ended.wait(_PATIENCE)

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.parameter import is_lazy
 
+from opscope.hooks.adapters.torch.capture import distributed_tensors
 from opscope.hooks.adapters.torch.device import async_read, checked_read
 from opscope.hooks.adapters.torch.tensors import STOCK_TYPES, name_of_constant
 from opscope.hooks.frameworks.reader import Location, TensorReader, Unreadable
@@ -24,6 +25,7 @@ _SURELY_REAL = 1 << 40
 
 class TorchReader(TensorReader):
     bypass = torch._C.DisableTorchFunction
+    local_part = staticmethod(distributed_tensors.local_part)
 
     def locate(self, tensor: Any) -> Location | None:
         if type(tensor) not in STOCK_TYPES or tensor.is_neg():
