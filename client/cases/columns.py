@@ -10,13 +10,13 @@ from typing import Any
 
 from opscope.client.cases.literals import excerpt, parse_literal
 from opscope.hooks.ops.arguments import leaves
+from opscope.hooks.tensors.guards import contiguous_strides
 from opscope.worker.cases.case import (
     NO_REFERENCE,
     BadCase,
     Case,
     Input,
     TensorSpec,
-    contiguous_strides,
     dtype_named,
 )
 

@@ -10,10 +10,10 @@ import io
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import get_args
+from typing import Any, Generic, TypeVar, get_args
 from xml.etree import ElementTree
 
 from opscope.client.cases.result import Result, Status, table_label, tally
@@ -22,52 +22,56 @@ from opscope.hooks.files import read_json
 from opscope.hooks.printable import printable
 
 JSON_VERSION = 1
+R = TypeVar("R")
 
 
-class Format(ABC):
+class Format(ABC, Generic[R]):
     """`final` is every result of a run that has ended, and None before that."""
 
     separator = ""
 
     @abstractmethod
-    def head(self, final: Sequence[Result] | None) -> str: ...
+    def head(self, final: Sequence[R] | None) -> str: ...
 
     @abstractmethod
-    def entry(self, result: Result) -> str: ...
+    def entry(self, result: R) -> str: ...
 
-    def tail(self, final: Sequence[Result] | None) -> str:
+    def tail(self, final: Sequence[R] | None) -> str:
         return ""
 
 
-class Json(Format):
+class Json(Format[R]):
+    """The results of `command` are a list under `key`. `parse` reads one back, or raises."""
+
     separator = ","
 
-    def head(self, final: Sequence[Result] | None) -> str:
-        return f'{{"version": {JSON_VERSION}, "cases": ['
+    def __init__(self, command: str, key: str, parse: Callable[[dict[str, Any]], R]) -> None:
+        self._command, self._key, self._parse = command, key, parse
 
-    def entry(self, result: Result) -> str:
+    def head(self, final: Sequence[R] | None) -> str:
+        return f'{{"version": {JSON_VERSION}, "{self._key}": ['
+
+    def entry(self, result: Any) -> str:
         return "\n  " + json.dumps(asdict(result), allow_nan=False, ensure_ascii=False)
 
-    def tail(self, final: Sequence[Result] | None) -> str:
+    def tail(self, final: Sequence[R] | None) -> str:
         return f'\n], "complete": {json.dumps(final is not None)}}}\n'
 
-    @staticmethod
-    def read(path: Path) -> list[Result]:
+    def read(self, path: Path) -> list[R]:
         try:
             document = read_json(path)
-            if document["version"] != JSON_VERSION:
-                raise ValueError(
-                    f"its version is {document['version']}, and this opscope reads {JSON_VERSION}"
-                )
-            return [_checked(Result(**case)) for case in document["cases"]]
+            entries, version = document[self._key], document.get("version", JSON_VERSION)
+            if version != JSON_VERSION:
+                raise ValueError(f"its version is {version}, and this opscope reads {JSON_VERSION}")
+            return [*map(self._parse, entries)]
         except (ValueError, KeyError, TypeError, OverflowError) as error:
             raise ValueError(
-                f"cannot resume from {path}, which does not hold results of `opscope test` ({error}). "
-                "Leave out --resume to start again"
+                f"{path}, which does not hold results of `opscope {self._command}` ({error})"
             ) from None
 
 
-def _checked(result: Result) -> Result:
+def _parsed(case: dict[str, Any]) -> Result:
+    result = Result(**case)
     texts = result.name, result.message, result.table, result.api_name, result.fingerprint
     extras = result.device, result.host, result.repro, result.traceback
     numbers = result.score, result.seconds, result.median, result.iqr
@@ -81,7 +85,10 @@ def _checked(result: Result) -> Result:
     return result
 
 
-class Csv(Format):
+CASES_JSON = Json("test", "cases", _parsed)
+
+
+class Csv(Format[Result]):
     def __init__(self, rows: Iterable[Row]) -> None:
         self._own = [f.name for f in fields(Result) if f.name not in ("fingerprint", "traceback", "columns")]
         self._carried = list(dict.fromkeys(heading for row in rows for heading in row.carried))
@@ -105,7 +112,7 @@ class Csv(Format):
         return line.getvalue()
 
 
-class JUnit(Format):
+class JUnit(Format[Result]):
     """CI merges cases of one class and name, even across files. So a class is a table and a sheet."""
 
     def __init__(self, sheet: str | None) -> None:

@@ -42,6 +42,11 @@ class Result:
     traceback: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def outcome(self) -> str:
+        """Its status, with `unchecked` as one more: those never count as passes."""
+        return "unchecked" if self.unchecked else self.status
+
     @classmethod
     def of(cls, row: Row, options: Options, status: Status, message: str, **more: Any) -> Result:
         mark = fingerprint(row, options)
@@ -61,5 +66,4 @@ def table_label(result: Result) -> str:
 
 
 def tally(results: Iterable[Result]) -> Counter[str]:
-    """How many have each status, with `unchecked` as one more: those never count as passes."""
-    return Counter("unchecked" if result.unchecked else result.status for result in results)
+    return Counter(result.outcome for result in results)

@@ -25,6 +25,7 @@ COMMANDS = {
     "compare": "find where two traces begin to differ",
     "measure": "time TARGET on a device",
     "test": "run a table of operator cases on every matching device",
+    "sweep": "run every op of PyTorch on every matching device, and show what works",
     "up": "start a cluster on this host",
     "down": "stop the cluster",
     "status": "show the workers, what they run, and the queue",

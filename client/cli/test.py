@@ -16,13 +16,14 @@ from pathlib import Path
 from rich.text import Text
 
 from opscope.client.cases.dispatch import Arrival, dispatch
-from opscope.client.cases.formats import Csv, Json, JUnit
+from opscope.client.cases.formats import CASES_JSON, Csv, Format, JUnit
 from opscope.client.cases.journal import Journal
-from opscope.client.cases.result import Result
+from opscope.client.cases.result import Result, fingerprint
 from opscope.client.cases.selection import chosen
 from opscope.client.cases.summary import summary, totals
 from opscope.client.cases.table import Row, read_table
-from opscope.client.cli.console import console, progress
+from opscope.client.cli.console import console
+from opscope.client.cli.gathering import gather, with_repro
 from opscope.client.cli.outputs import FailedWrites, check_outputs, check_repro_folder, output_path
 from opscope.client.cli.target import add_cluster_arguments, cluster_files, connect
 from opscope.client.errors import CLEAN, FINDINGS, USER_AT_FAULT, UsageError
@@ -79,42 +80,46 @@ def run(arguments: argparse.Namespace) -> int:
     journal = _journal(rows, options, arguments)
     waiting = [row for row in wanted if row not in journal]
     stems, failed = _repro_stems(rows), FailedWrites()
-    statuses: set[int] = set()  # Those that the errors of requests call for.
-    complete = False
+
+    def conclude(complete: bool) -> None:
+        console().print(Text("\n").join(summary(journal.results, time.monotonic() - began, complete)))
+
     with connect(arguments) as client:
-        journal.begin()
-        try:
-            with progress("testing", journal.counts.total() + len(waiting)) as show:
-                for arrival in dispatch(client, waiting, options):
-                    journal.add(
-                        arrival.row, _with_repro(arrival, arguments.repro, stems[arrival.row], failed)
-                    )
-                    if arrival.error:
-                        statuses.add(arrival.error.exit_status)
-                    show(journal.counts.total(), totals(journal.counts))
-            complete = True
-        finally:
-            for error in journal.finish(complete=complete, keep_earlier=bool(statuses) or not complete):
-                failed.add(error)
-            console().print(Text("\n").join(summary(journal.results, time.monotonic() - began, complete)))
-            if not complete and journal.resumable:
-                print("Add --resume to carry on.", file=sys.stderr)
-            if not complete and failed.message:
-                print(f"opscope: {failed.message}", file=sys.stderr)
-    failed.check()
-    return _exit_status(journal.results, max(statuses, default=USER_AT_FAULT))
+        arrivals = (
+            (arrival.row, _with_repro(arrival, arguments.repro, stems[arrival.row], failed), arrival.error)
+            for arrival in dispatch(client, waiting, options)
+        )
+        blame = gather(journal, arrivals, len(waiting), "testing", totals, conclude, failed)
+    return _exit_status(journal.results, blame or USER_AT_FAULT)
 
 
-def _journal(rows: Sequence[Row], options: Options, arguments: argparse.Namespace) -> Journal:
-    formats = (arguments.json, Json()), (arguments.csv, Csv(rows)), (arguments.junit, JUnit(arguments.sheet))
-    outputs = [(path, format) for path, format in formats if path]
-    journal = Journal(rows, outputs, arguments.device)
+def _journal(rows: Sequence[Row], options: Options, arguments: argparse.Namespace) -> Journal[Row, Result]:
+    formats = (
+        (arguments.json, CASES_JSON),
+        (arguments.csv, Csv(rows)),
+        (arguments.junit, JUnit(arguments.sheet)),
+    )
+    outputs: list[tuple[Path, Format[Result]]] = [(path, format) for path, format in formats if path]
+    names = sorted(map(os.path.realpath, {row.table for row in rows}))
+    journal = Journal(rows, outputs, CASES_JSON, [*names, arguments.device] if arguments.device else names)
     if arguments.resume:
-        journal.resume(options)
+        _resume(journal, rows, options)
         print(f"Resuming after {count(journal.counts.total(), 'earlier result')}.", file=sys.stderr)
     check_outputs([path for path, _ in outputs], [*arguments.tables, *cluster_files(arguments)])
     check_repro_folder(arguments.repro)
     return journal
+
+
+def _resume(journal: Journal[Row, Result], rows: Sequence[Row], options: Options) -> None:
+    """Takes the earlier results, except errors: those say nothing of a kernel, and may not recur."""
+    earlier = {
+        (os.path.realpath(result.table), result.fingerprint): result
+        for result in journal.earlier()
+        if result.status != "error"
+    }
+    for row in rows:
+        if row.case and (result := earlier.get((os.path.realpath(row.table), fingerprint(row, options)))):
+            journal.add(row, replace(result, row=row.number, columns=row.carried), ran_now=False)
 
 
 def _warn(table: Path, message: str) -> None:
@@ -133,18 +138,7 @@ def _repro_stems(rows: Sequence[Row]) -> dict[Row, str]:
 
 
 def _with_repro(arrival: Arrival, folder: Path | None, stem: str, failed: FailedWrites) -> Result:
-    result = arrival.result
-    if not (folder and arrival.finding):
-        return result
-    from opscope.client.report.repro import NoRepro, write_repro
-
-    try:
-        path = write_repro(arrival.finding, folder, stem, device=str(result.device), init=arrival.init)
-    except (NoRepro, OSError) as reason:
-        if isinstance(reason, OSError):
-            failed.add(reason)
-        return replace(result, message=f"{result.message}\nIt has no repro: {reason}.")
-    return replace(result, repro=str(path))
+    return with_repro(arrival.result, arrival.finding, arrival.init, folder, stem, failed)
 
 
 def _exit_status(results: Sequence[Result], blame: int) -> int:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from opscope.hooks.auditing.results import Outcome
     from opscope.hooks.trace.trace import Trace
     from opscope.worker.cases.case import Case, Options
+    from opscope.worker.sweep.cell import Cell
 
 
 class Jobs(ABC):
@@ -123,3 +124,14 @@ class Jobs(ABC):
         from opscope.client.jobs.case import case_request
 
         return self._send(case_request(case, table, options))
+
+    def submit_sweep(
+        self, cell: Cell, timeout: float, on_call: Callable[[Any], None] | None = None
+    ) -> RequestFuture:
+        """For `opscope sweep`: sends one cell. It is not part of the public interface."""
+        settings = {"cell": cell, "timeout": timeout, "announces": on_call is not None}
+        return self._send(Request("sweep", None, settings=settings, on_event=on_call))
+
+    def submit_sweep_plan(self, *, lists_ops: bool) -> RequestFuture:
+        """For `opscope sweep`: asks what a worker can run. It is not part of the public interface."""
+        return self._send(Request("sweep_plan", None, settings={"lists_ops": lists_ops}))

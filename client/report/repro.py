@@ -22,6 +22,7 @@ from opscope.hooks.frameworks.repro import Repro
 from opscope.hooks.ops.arguments import Constant, Opaque, TensorSlot
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.tensors.dtypes import name_of
+from opscope.hooks.tensors.guards import guarded
 
 Layout = tuple[str, str, tuple[int, ...], tuple[int, ...]]
 
@@ -82,6 +83,7 @@ def write_repro(
         precision=dict(call.precision),
         inputs=layouts[: len(call.inputs)],
         grad_outputs=layouts[len(call.inputs) :] if call.backward else None,
+        views={n: (call.inputs[n].shape, tuple(call.strides[n]), at) for n, at in call.offsets.items()},
         repeats=dict(call.repeats),
         wanted=list(call.requires_grad),
         arguments=_argument_list(call.template, framework.constants),
@@ -114,6 +116,9 @@ def _store_arguments(call: OpCall, stored: dict[str, Array]) -> list[Layout | No
     named += [(f"grad_output{n}", array) for n, array in enumerate(call.grad_outputs or ())]
     layouts: list[Layout | None] = []
     on_device = [*(call.strides or [()] * len(call.inputs)), *call.grad_strides]
+    for n, offset in call.offsets.items():
+        memory = guarded(call.inputs[n], call.strides[n], offset, n in call.changes)
+        named[n], on_device[n] = (named[n][0], memory), (1,)
     for (name, array), strides in itertools.zip_longest(named, on_device):
         if array is None:
             layouts.append(None)

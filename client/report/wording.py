@@ -10,7 +10,12 @@ from pathlib import Path
 from opscope.hooks.auditing.results import Finding, Location, Unchecked
 from opscope.hooks.printable import printable
 
-_ROLES = {"output": "output {}", "changed": "input {} afterwards", "grad_input": "gradient of input {}"}
+_ROLES = {
+    "output": "output {}",
+    "changed": "input {} afterwards",
+    "grad_input": "gradient of input {}",
+    "memory": "memory of input {}",
+}
 _LISTED = 4
 
 

@@ -12,8 +12,8 @@ from opscope.hooks.auditing.gaps import LOST, NOTHING_TO_JUDGE
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.record import Record
 
-Kind = Literal["wrong", "nonfinite", "lossy", "diverged"]
-Role = Literal["output", "changed", "grad_input"]
+Kind = Literal["wrong", "nonfinite", "lossy", "diverged", "crash"]
+Role = Literal["output", "changed", "grad_input", "memory"]
 L = TypeVar("L", bound="Location")
 
 
@@ -59,7 +59,7 @@ class Worst:
     """The element that shows a finding best."""
 
     role: Role
-    """Whether it lies in an output, in an input that was changed in place, or in an input's gradient."""
+    """Whether it lies in an output, an input that was changed, an input's gradient, or an input's memory."""
     position: int
     """Which of those tensors, counted as the record counts them."""
     index: tuple[int, ...]

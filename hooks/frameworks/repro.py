@@ -23,6 +23,7 @@ class Repro(Part):
     - `find(name)`: the callable that a record's `function` names.
     - `tensor(stored, dtype, shape, strides)`: a tensor on the device. `stored` came from `load_file`, and
       has the elements in row-major order, perhaps as bytes. An axis of stride 0 is stored with length 1.
+    - `view(memory, shape, strides, offset)`: a view of a flat tensor. Only where the framework is swept.
     - `as_numpy(tensor)`: its elements, in a dtype that NumPy has and that holds them exactly.
     - `forward(op, inputs, precision)`: the tensors that `op(inputs)` returns, as a flat list.
     - `backward(op, inputs, precision, wanted, grad_outputs)`: a gradient for each input, None where

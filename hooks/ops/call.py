@@ -8,6 +8,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from opscope.hooks.ops.record import BACKWARD, FORWARD
+
 Array = NDArray[Any]
 
 
@@ -46,6 +48,8 @@ class OpCall:
     strides: Sequence[tuple[int, ...]] = ()
     grad_strides: Sequence[tuple[int, ...] | None] = ()
     """Those of `inputs` and `grad_outputs` on the device, in elements. Empty if they are the arrays' own."""
+    offsets: Mapping[int, int] = field(default_factory=dict)
+    """For inputs that are set among guard bytes, by position: how many elements of those come first."""
     device: str = "cpu"
     """The kind of device that it ran on, such as `cuda`."""
     custom: bool = False
@@ -54,6 +58,10 @@ class OpCall:
     @property
     def backward(self) -> bool:
         return self.grad_outputs is not None
+
+    @property
+    def phase(self) -> str:
+        return BACKWARD if self.backward else FORWARD
 
     @property
     def builtin(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import signal
 from dataclasses import dataclass, field
@@ -112,8 +111,3 @@ def dtype_named(text: str) -> str | None:
         return name if name.isidentifier() and numpy_dtype(name) is not None else None
     except ValueError:
         return None
-
-
-def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    lengths = [max(length, 1) for length in shape]
-    return tuple(math.prod(lengths[axis + 1 :]) for axis in range(len(shape)))

@@ -13,9 +13,10 @@ from opscope.hooks.frameworks.tensors import Tensors
 from opscope.hooks.ops.arguments import TensorSlot
 from opscope.hooks.ops.call import Array
 from opscope.hooks.tensors.dtypes import name_of
+from opscope.hooks.tensors.guards import contiguous_strides, view_of
 from opscope.worker.cases.binding import Operand
-from opscope.worker.cases.case import Case, TensorSpec, contiguous_strides
-from opscope.worker.cases.values import make_storage, seed_of, view_of
+from opscope.worker.cases.case import Case, TensorSpec
+from opscope.worker.cases.values import make_storage, seed_of
 
 _INPUTS, _GRADIENTS = range(2)
 

@@ -15,10 +15,10 @@ from opscope.hooks.frameworks.caller import NoBackward
 from opscope.hooks.frameworks.registry import adapter, provides
 from opscope.hooks.frameworks.replayer import Replayer
 from opscope.hooks.ops.call import OpCall, Results
-from opscope.hooks.ops.record import BACKWARD, FORWARD
+from opscope.hooks.ops.record import FORWARD
 from opscope.hooks.ops.traits import UNINITIALISED, traits_of
-from opscope.hooks.tensors.dtypes import name_of
 from opscope.worker.cases.case import CUBE_MATH, NO_REFERENCE, Case, Options
+from opscope.worker.cases.finding import finding_of
 from opscope.worker.cases.golden import Golden
 from opscope.worker.cases.kernel import Kernel
 from opscope.worker.timing.subject import Subject
@@ -72,29 +72,20 @@ class CaseRunner:
         return steady or call
 
     def _check(self, run: Run, planned: OpCall) -> OpCall:
-        with self._time_limit():
+        with time_limit(self._options.timeout):
             call, got = run(planned)
         self._judge(call, got)
         if self._options.repeat == 1 or traits_of(call.op).skip == UNINITIALISED:
             return call
         first = _bits(got)  # A copy, because a kernel may return the same buffer again.
         for number in range(2, self._options.repeat + 1):
-            with self._time_limit():
+            with time_limit(self._options.timeout):
                 _, again = run(planned)
             if _bits(again) != first:
                 self._judge(call, again, f"in run {number}, ")  # A wrong value says more than another one.
                 message = f"run {number} gave other bits than run 1, from the same inputs and seed"
-                raise _Failed(self._finding(call, got, Fault("wrong", message)))
+                raise _Failed(finding_of(call, got, Fault("wrong", message)))
         return call
-
-    @contextmanager
-    def _time_limit(self) -> Iterator[None]:
-        """With no handler, the alarm ends the worker even if it is stuck in a kernel."""
-        signal.setitimer(signal.ITIMER_REAL, self._options.timeout)
-        try:
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _check_backward(self, call: OpCall) -> None:
         try:
@@ -107,34 +98,12 @@ class CaseRunner:
             return
         judgement = self._golden.judge(call, got)
         if judgement.fault:
-            raise _Failed(self._finding(call, got, judgement.fault, when))
+            raise _Failed(finding_of(call, got, judgement.fault, when))
         if judgement.score is not None:
-            self._scores[_phase(call)] = judgement.score
+            self._scores[call.phase] = judgement.score
         elif not when:
             reason = ": ".join(filter(None, (judgement.reason, judgement.detail)))
             self._notes.append(f"backward unchecked: {reason}" if call.backward else f"unchecked: {reason}")
-
-    def _finding(self, call: OpCall, got: Results, fault: Fault, when: str = "") -> Finding:
-        inputs, outputs = (
-            tuple((array.shape, name_of(array.dtype)) for array in arrays if array is not None)
-            for arrays in (call.inputs, got.outputs)
-        )
-        return Finding(
-            record=f"{call.op}.0.{_phase(call)}",
-            op=call.op,
-            phase=_phase(call),
-            step=0,
-            module="",
-            file="",
-            line=0,
-            kind=fault.kind,
-            message=when + fault.message,
-            inputs=inputs,
-            outputs=outputs,
-            worst=fault.worst,
-            excess=fault.excess,
-            evidence=fault.evidence,
-        )
 
     def _time(self) -> dict[str, float]:
         subject = Subject(self._kernel.call(self._kernel.template), self._device)
@@ -144,8 +113,14 @@ class CaseRunner:
         return {"median": median, "iqr": high - low}
 
 
-def _phase(call: OpCall) -> str:
-    return BACKWARD if call.backward else FORWARD
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """With no handler, the alarm ends the worker even if it is stuck in a kernel."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _bits(results: Results) -> list[bytes | None]:

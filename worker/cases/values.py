@@ -46,13 +46,6 @@ def make_storage(spec: TensorSpec, rng: np.random.Generator) -> Array:
     return storage
 
 
-def view_of(storage: Array, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Array:
-    size = storage.itemsize
-    return np.ndarray(
-        shape, storage.dtype, storage.view(np.uint8), offset * size, [s * size for s in strides]
-    )
-
-
 def is_inexact(dtype: np.dtype[Any]) -> bool:
     return not (dtype.kind == "b" or "int" in dtype.name)
 

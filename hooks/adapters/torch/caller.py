@@ -98,7 +98,8 @@ class TorchCaller(Caller):
 
     def view(self, storage: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
         # Memory that is NumPy's cannot grow, as an `out=` tensor may have to.
-        return (storage.clone() if storage.is_cpu else storage).as_strided(shape, strides, offset)
+        fixed = storage.is_cpu and not storage.untyped_storage().resizable()
+        return (storage.clone() if fixed else storage).as_strided(shape, strides, offset)
 
     def gradients(
         self,

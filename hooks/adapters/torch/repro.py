@@ -23,6 +23,10 @@ def tensor(stored, dtype, shape, strides):
     return memory.to(DEVICE).as_strided(shape, strides)
 
 
+def view(memory, shape, strides, offset):
+    return memory.as_strided(shape, strides, offset)
+
+
 def as_numpy(value):
     value = value.detach().cpu().resolve_conj().resolve_neg()
     if value.is_complex():
@@ -48,7 +52,7 @@ def forward(op, inputs, precision):
 
 
 def writable(leaf):
-    if 0 in leaf.stride():
+    if 0 in leaf.stride() or leaf.storage_offset():
         return leaf
     return leaf.new_empty_strided(leaf.shape, leaf.stride()).copy_(leaf)
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from opscope.client import LocalCluster
-from opscope.client.cases.formats import Json
+from opscope.client.cases.formats import CASES_JSON
 from opscope.client.cli.main import main
 
 ROOT = Path(__file__).parents[3]
@@ -314,7 +314,7 @@ def test_resume_keeps_failures_and_reruns_errors_and_edited_rows(run, capsys):
 
 
 def test_results_of_the_first_version_can_be_resumed_from():
-    passed, failed = Json.read(ROOT / "tests/fixtures/cases-v1.json")
+    passed, failed = CASES_JSON.read(ROOT / "tests/fixtures/cases-v1.json")
     assert (passed.status, failed.status, failed.columns) == ("pass", "fail", {"remark": "wrong"})
 
 

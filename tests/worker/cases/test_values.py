@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 
+from opscope.hooks.tensors.guards import view_of
 from opscope.worker.cases.case import BadCase, TensorSpec
-from opscope.worker.cases.values import make_storage, seed_of, view_of
+from opscope.worker.cases.values import make_storage, seed_of
 
 pytestmark = pytest.mark.numpy1
 
