@@ -153,7 +153,7 @@ def _open(address: str | os.PathLike[str] | None) -> Session:
         return _session(os.fspath(address))
     if named := os.environ.get("OPSCOPE_ADDRESS"):
         return _session(named)
-    if default_file().exists():
+    if os.path.exists(default_file()):
         try:
             return _session(str(default_file()))
         except BrokerLost:  # The file of a cluster that was killed.

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import reprlib
 import socket
+import stat
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -36,7 +38,7 @@ class Address(NamedTuple):
 
 
 def home() -> Path:
-    return Path(os.environ.get("OPSCOPE_HOME") or "~/.opscope").expanduser()
+    return Path(os.path.expanduser(os.environ.get("OPSCOPE_HOME") or "~/.opscope"))
 
 
 def default_file() -> Path:
@@ -48,7 +50,7 @@ def resolve(address: str | os.PathLike[str]) -> Address:
     """The address that an endpoint, or the path of a connection file, stands for."""
     given = os.fspath(address)
     if given.startswith("tcp://"):
-        if default_file().exists() and (own := _load(default_file())).endpoint == given:
+        if os.path.exists(default_file()) and (own := _load(default_file())).endpoint == given:
             return own
         raise ValueError(
             f"{given} needs keys: give the path of a connection file instead. "
@@ -58,42 +60,67 @@ def resolve(address: str | os.PathLike[str]) -> Address:
 
 
 def _load(path: Path) -> Address:
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise ValueError(
             f"there is no connection file {str(path)!r}. An address is such a file or an ipc:// endpoint; "
             "`opscope up` prints one"
         )
     try:
-        with path.open("rb") as file:
-            content = json.loads(file.read(_LARGEST_FILE))
+        content = json.loads(read_small(path))
         if content["version"] != FILE_VERSION:
-            raise ValueError(f"it has version {content['version']!r}, and this opscope reads {FILE_VERSION}")
+            version = reprlib.repr(content["version"])
+            raise ValueError(f"it has version {version}, and this opscope reads {FILE_VERSION}")
         address = Address(content["endpoint"], *(content.get(name, "") for name in Address._fields[1:]))
-        if not address.endpoint.startswith(_SCHEMES):
-            raise ValueError("its endpoint does not start with ipc:// or tcp://")
+        if not address.endpoint.startswith(_SCHEMES) or not address.endpoint.isprintable():
+            raise ValueError("its endpoint is damaged, or does not start with ipc:// or tcp://")
         if address.endpoint.startswith("tcp://") and not all(map(is_key, address[1:])):
             raise ValueError("one of its three keys is missing or damaged")
+    except OSError as error:
+        raise ValueError(f"cannot use {path} as a connection file: {error.strerror}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         reason = error if type(error) is ValueError else "it is not JSON with a version and an endpoint"
         raise ValueError(f"cannot use {path} as a connection file: {reason}") from None
     return address
 
 
-def is_key(key: str) -> bool:
-    return len(key) == 40 and set(key.encode()) <= set(z85.Z85CHARS)
+def is_key(key: object) -> bool:
+    return isinstance(key, str) and len(key) == 40 and set(key) <= set(z85.Z85CHARS.decode())
+
+
+def read_small(path: Path) -> bytes:
+    """A connection file, a key or the like. Raises `ValueError` at once for what cannot be one."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is not a regular file")
+    if status.st_size > _LARGEST_FILE:
+        raise ValueError(f"it has {status.st_size:,} bytes, and such a file has at most {_LARGEST_FILE:,}")
+    with path.open("rb") as file:
+        return file.read(_LARGEST_FILE)
 
 
 def write_private(path: Path, content: str) -> None:
-    """Replaces `path` at once with a file that only its owner has ever been able to read."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
+    """Replaces `path`, whole or not at all, with a file that only its owner has ever been able to read."""
     try:
-        with open(descriptor, "w", encoding="utf-8") as file:
-            file.write(content)
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
+        try:
+            with open(descriptor, "w", encoding="utf-8") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(descriptor)  # A network disk may say only now that it is full.
+            os.replace(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def needs_ipv6(host: str) -> bool:
+    """Whether `host` has no IPv4 address. One that has both is reached by IPv4, where its broker listens."""
+    try:
+        return all(family != socket.AF_INET for family, *_ in socket.getaddrinfo(host.strip("[]"), None))
+    except (OSError, UnicodeError):  # Using it will say what is wrong.
+        return host.startswith("[")
 
 
 def ipc_endpoint() -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 import os
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
-from opscope.broker.transport.address import is_key, write_private
+from opscope.broker.transport.address import is_key, read_small, write_private
 
 ROLES = ("client", "worker")
 _FILE_VERSION = 1
@@ -32,14 +33,24 @@ class Keyring:
     """An owner-only folder with the broker's own pair, and one file per admitted public key."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._own = Path(folder) / "broker.json"
         self._admitted = Path(folder) / "admitted"
-        Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._admitted.mkdir(mode=0o700, exist_ok=True)
-        own = Path(folder) / "broker.json"
-        if not own.exists():
+
+    @property
+    def server_key(self) -> str:
+        return self._own_pair[0]
+
+    @property
+    def server_secret(self) -> str:
+        return self._own_pair[1]
+
+    @functools.cached_property
+    def _own_pair(self) -> list[str]:
+        """Made on first use, so that listing the keys writes nothing."""
+        if not self._own.exists():
             public, secret = _new_pair()
-            _write(own, public_key=public, secret_key=secret)
-        self.server_key, self.server_secret = _read(own, "public_key", "secret_key")
+            _write(self._own, public_key=public, secret_key=secret)
+        return _read(self._own, "public_key", "secret_key")
 
     def add(self, name: str, role: str) -> tuple[str, str]:
         """Admits a new pair, and returns its public and its secret key. The secret is not kept."""
@@ -48,6 +59,7 @@ class Keyring:
         if self._file(name).exists():
             raise ValueError(f"there is already a key named {name!r}; revoke it first, or pick another name")
         public, secret = _new_pair()
+        self._own.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         _write(self._file(name), role=role, public_key=public)
         return public, secret
 
@@ -96,10 +108,11 @@ def _write(path: Path, **content: str) -> None:
 
 def _read(path: Path, *names: str) -> list[str]:
     try:
-        content = json.loads(path.read_bytes())
-        if content["version"] == _FILE_VERSION and is_key(content["public_key"]):
+        content = json.loads(read_small(path))
+        valid = (content[name] in ROLES if name == "role" else is_key(content[name]) for name in names)
+        if content["version"] == _FILE_VERSION and all(valid):
             return [content[name] for name in names]
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         pass
     raise ValueError(f"{path} is damaged or from a newer opscope; restore it or remove it")
 

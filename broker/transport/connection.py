@@ -22,7 +22,7 @@ import zmq
 
 from opscope.broker import protocol
 from opscope.broker.limits import Limits
-from opscope.broker.transport.address import Address, resolve
+from opscope.broker.transport.address import Address, needs_ipv6, resolve
 
 RETRY_SECONDS = 0.1
 _ANSWER_SECONDS = 5.0
@@ -164,6 +164,7 @@ class Connection:
         watch_heartbeats(self.socket)
         try:
             if not self.local:
+                self.socket.ipv6 = needs_ipv6(where.endpoint.removeprefix("tcp://").rpartition(":")[0])
                 self.socket.curve_serverkey = where.server_key.encode()
                 self.socket.curve_publickey = where.public_key.encode()
                 self.socket.curve_secretkey = where.secret_key.encode()

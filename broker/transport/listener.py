@@ -66,6 +66,7 @@ class Listener:
             endpoint = f"ipc://{_private_path(endpoint.removeprefix('ipc://'))}"
         elif not endpoint.startswith(("tcp://", "inproc://")):
             raise ValueError(f"cannot listen on {endpoint!r}; use ipc://PATH or tcp://HOST:PORT")
+        self.socket.ipv6 = endpoint.startswith(("tcp://[", "tcp://*"))  # Such a socket takes IPv4 too.
         try:
             self.socket.bind(endpoint)
         except zmq.ZMQError as error:

@@ -46,7 +46,7 @@ def serve(arguments: argparse.Namespace, start_workers: Callable[[Service], str]
                 from opscope.client.cluster.service.metrics import serve_metrics
 
                 server = serve_metrics(service.address, *metrics)
-                rows["Metrics"] = f"http://{metrics.host}:{server.server_port}/metrics"
+                rows["Metrics"] = f"http://{metrics._replace(port=server.server_port)}/metrics"
             print(start_workers(service))
             rows["Connect"] = f"Client() and the opscope commands find it by themselves{_condition()}"
             if arguments.detach:

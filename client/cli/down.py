@@ -21,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if not lock.has_been_held():  # Then the home need not be writable.
+        print("No cluster is running.")
+        return CLEAN
     owner = lock.owner()
     if owner:
         if owner.host != socket.gethostname():

@@ -35,6 +35,7 @@ KillWait=2
 GresTypes=gpu
 NodeName=localhost CPUs=2 Gres=gpu:2
 PartitionName=shared Nodes=localhost Default=YES PriorityTier=1
+PartitionName=hidden Nodes=localhost Hidden=YES
 PartitionName=urgent Nodes=localhost PriorityTier=2
 """
 
@@ -106,6 +107,15 @@ def test_down_cancels_the_jobs_of_a_broker_that_was_killed(up, slurm):
     assert [worker.device for worker in client.workers()] == ["cpu:0"]
     os.kill(json.loads(slurm.run("opscope", "status", "--json").stdout)["pid"], signal.SIGKILL)
     assert "opscope-worker" in slurm.run("squeue", "--format=%j").stdout
+
+
+def test_the_users_defaults_neither_hide_a_job_nor_spare_it(slurm, up, until, monkeypatch):
+    defaults = {"SQUEUE_PARTITION": "urgent", "SQUEUE_STATES": "CD", "SCANCEL_PARTITION": "urgent"}
+    with monkeypatch.context() as patch:
+        patch.setattr(slurm, "environment", slurm.environment | defaults)
+        assert up("--slurm", "1", "--", "--partition=hidden", "--begin=now+5").run(abs, -1) == 1
+        slurm.run("opscope", "down")
+    until(lambda: not slurm.run("squeue", "--all", "--noheader").stdout)
 
 
 def test_what_slurm_refuses_or_a_job_fails_at_is_explained(up, slurm):

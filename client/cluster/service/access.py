@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import socket
 from pathlib import Path
 from typing import NamedTuple
@@ -15,35 +16,49 @@ from opscope.broker.transport.address import (
     home,
     ipc_endpoint,
     is_listening,
+    needs_ipv6,
+    read_small,
     resolve,
     write_private,
 )
 from opscope.broker.transport.auth import Keyring
 
-_EVERY_ADDRESS = ("*", "0.0.0.0")
+_EVERY_ADDRESS = ("*", "0.0.0.0", "::")
+_HOST_AND_PORT = re.compile(r"(?:tcp://)?(?:\[([^][\s]+)\]|([^][:\s]+)):(\*|[0-9]{1,5})")
 
 
 class Listen(NamedTuple):
     host: str
+    """An IPv6 address has no brackets here."""
     port: int
     """0 for any that is free."""
 
     @classmethod
     def parse(cls, text: str) -> Listen:
-        host, _, port = text.removeprefix("tcp://").rpartition(":")
-        if not host or not (port == "*" or (port.isdecimal() and int(port) < 1 << 16)):
-            raise ValueError(f"{text!r} is not HOST:PORT, such as 10.0.0.5:7800, or *:7800 for every address")
-        return cls(host, 0 if port == "*" else int(port))
+        match = _HOST_AND_PORT.fullmatch(text.strip())
+        if not match or (port := int(match[3].replace("*", "0"))) >= 1 << 16:
+            raise ValueError(
+                f"{text!r} is not HOST:PORT, such as 10.0.0.5:7800, [fd00::5]:7800, "
+                "or *:7800 for every address"
+            )
+        return cls(match[1] or match[2], port)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def to_bind(self) -> str:
+        if self.host == "*":
+            return f"tcp://{self}"
+        family = socket.AF_INET6 if needs_ipv6(self.host) else socket.AF_INET
         try:  # ZeroMQ connects to a name, but does not bind to one.
-            address = "*" if self.host in _EVERY_ADDRESS else socket.gethostbyname(self.host)
+            found = socket.getaddrinfo(self.host, None, family)[0][4]
         except OSError as error:
             raise ValueError(f"cannot listen on {self.host}: {error.strerror}; check the name") from None
-        return f"tcp://{address}:{self.port or '*'}"
+        address, _ = socket.getnameinfo(found, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)
+        return f"tcp://{Listen(address, self.port)}"
 
     def to_connect(self) -> str:
-        return f"tcp://{socket.gethostname() if self.host in _EVERY_ADDRESS else self.host}:{self.port}"
+        return f"tcp://{self._replace(host=socket.gethostname()) if self.host in _EVERY_ADDRESS else self}"
 
 
 def local_endpoint() -> str:
@@ -73,7 +88,12 @@ def announce(endpoint: str) -> None:
 
 def announced() -> str | None:
     path = home() / "endpoint"
-    return path.read_text(encoding="utf-8") if path.exists() else None
+    try:
+        return Listen.parse(read_small(path).decode()).to_connect() if path.exists() else None
+    except ValueError:
+        raise ValueError(
+            f"{path} is damaged; start the cluster again, or give --endpoint HOST:PORT"
+        ) from None
 
 
 def admit(name: str, role: str, endpoint: str, path: Path) -> None:
@@ -82,6 +102,6 @@ def admit(name: str, role: str, endpoint: str, path: Path) -> None:
     address = Address(endpoint, keys.server_key, *keys.add(name, role))
     try:
         address.save(path)
-    except OSError:
+    except BaseException:
         keys.revoke(name)
         raise

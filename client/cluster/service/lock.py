@@ -7,9 +7,13 @@ import fcntl
 import os
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from opscope.broker.transport.address import home
+from opscope.hooks.files import naming
+
+_LONGEST_LINE = 1024
 
 
 class Owner(NamedTuple):
@@ -26,11 +30,16 @@ def hold() -> Iterator[None]:
                 "or set OPSCOPE_HOME to run another beside it"
             )
         file.truncate(0)
-        print(socket.gethostname(), os.getpid(), file=file, flush=True)
+        with naming(_path()):
+            os.write(file.fileno(), f"{socket.gethostname()} {os.getpid()}\n".encode())
         try:
             yield
         finally:
             file.truncate(0)
+
+
+def has_been_held() -> bool:
+    return os.path.exists(_path())
 
 
 def owner() -> Owner | None:
@@ -38,13 +47,17 @@ def owner() -> Owner | None:
         if _take(file):
             return None
         file.seek(0)
-        words = file.read().split()
-    return Owner(words[0], int(words[1])) if words else None
+        words = file.read(_LONGEST_LINE).split()
+    return Owner(words[0], int(words[1])) if len(words) == 2 and words[1].isdecimal() else None
+
+
+def _path() -> Path:
+    return home() / "cluster.lock"
 
 
 def _open() -> TextIO:
     home().mkdir(mode=0o700, parents=True, exist_ok=True)
-    return (home() / "cluster.lock").open("a+", encoding="utf-8")
+    return _path().open("a+", encoding="utf-8", errors="replace")
 
 
 def _take(file: TextIO) -> bool:

@@ -27,7 +27,7 @@ from opscope.worker.launch import python_command
 
 _TICK_SECONDS = 0.25
 _READY_TICK_SECONDS = 0.05
-_SQUEUE_SECONDS = 5.0
+_FIRST_SQUEUE_PAUSE, _LONGEST_SQUEUE_PAUSE = 2.0, 60.0
 _PENDING_SECONDS = 30.0
 
 log = logging.getLogger("opscope.broker")
@@ -47,7 +47,8 @@ class Service(contextlib.ExitStack):
         self.endpoint: str | None = None
         """Where other hosts connect, if they can."""
         self._supervisor: subprocess.Popen[bytes] | None = None
-        self._next_squeue = 0.0
+        self._awaits_jobs = False
+        self._squeue_at, self._squeue_pause = 0.0, _FIRST_SQUEUE_PAUSE
 
     def start_broker(self, listen: Listen | None) -> None:
         self.enter_context(lock.hold())
@@ -130,13 +131,18 @@ class Service(contextlib.ExitStack):
             stop_process(self._supervisor)
 
     def _watch_jobs(self) -> None:
-        if self.jobs.alive and time.monotonic() >= self._next_squeue:
+        """Slurm asks programs not to poll: only while a job has no workers, and ever less often."""
+        if not self._awaits_jobs:
+            self._squeue_pause = _FIRST_SQUEUE_PAUSE
+        elif time.monotonic() >= self._squeue_at + self._squeue_pause:
             self.jobs.refresh()
-            self._next_squeue = time.monotonic() + _SQUEUE_SECONDS
+            self._squeue_at = time.monotonic()
+            self._squeue_pause = min(1.5 * self._squeue_pause, _LONGEST_SQUEUE_PAUSE)
 
     def _expects_jobs(self) -> bool:
-        """Whether a Slurm job has yet to bring its workers. The broker asks, on its own thread."""
-        if not (alive := self.jobs.alive):
-            return False
-        workers = self._broker.status()["workers"]
-        return bool(alive - {job_of(worker["host"]) for worker in workers if worker["state"] != "leaving"})
+        """Whether a Slurm job has yet to bring its workers. The broker's thread asks at each tick."""
+        if absent := self.jobs.alive:
+            workers = self._broker.status()["workers"]
+            absent -= {job_of(worker["host"]) for worker in workers if worker["state"] != "leaving"}
+        self._awaits_jobs = bool(absent)
+        return self._awaits_jobs

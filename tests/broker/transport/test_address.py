@@ -1,3 +1,4 @@
+import resource
 import tempfile
 from pathlib import Path
 
@@ -45,6 +46,26 @@ def test_a_damaged_file_names_the_cause(tmp_path, old, new, reason):
 def test_an_address_that_cannot_work_says_what_to_give(address, reason):
     with pytest.raises(ValueError, match=reason):
         resolve(address)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "file").open("wb") as file:
+        file.truncate(1 << 40)
+    with pytest.raises(ValueError, match="1,099,511,627,776 bytes"):
+        resolve(tmp_path / "file")
+
+
+def test_a_write_that_fails_names_the_file_and_leaves_the_old_one(tmp_path):
+    Address("ipc:///old").save(path := tmp_path / "file")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError) as caught:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+        try:
+            Address("ipc:///new").save(path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.filename == str(path)
+    assert (resolve(path).endpoint, list(tmp_path.iterdir())) == ("ipc:///old", [path])
 
 
 def test_a_long_tmpdir_still_gives_a_socket(start_broker, tmp_path, monkeypatch):
