@@ -108,7 +108,7 @@ class RequestEntry:
     """The client has its answer, or wants none. The worker may still be running the request."""
     cancelling: bool = False
     """The client waits to hear that the request is off its device."""
-    gang: Gang | None = None
+    gang: GangEntry | None = None
     rank: int = 0
     nproc: int = 0
     """The size of its gang, if it has one."""
@@ -128,7 +128,7 @@ class RequestEntry:
 
 
 @dataclass(slots=True, eq=False)
-class Gang:
+class GangEntry:
     ranks: list[RequestEntry]
     hosts: list[str] = field(default_factory=list)
     """Each rank's, once it is placed."""

@@ -14,7 +14,7 @@ from opscope.broker import protocol
 from opscope.broker.dispatch import Dispatch, Send, log, request_of
 from opscope.broker.gangs.rotation import GangRotation
 from opscope.broker.limits import Limits
-from opscope.broker.peers import DeviceEntry, Gang, Peer, RequestEntry
+from opscope.broker.peers import DeviceEntry, GangEntry, Peer, RequestEntry
 from opscope.broker.protocol import ProtocolError
 
 _LONGEST_ADDRESS = 64
@@ -33,7 +33,7 @@ class GangDispatch(Dispatch):
         """`fields` are those of `submit`. The ranks have the ids from `first_id` on."""
         if not 0 < nproc <= protocol.MOST_RANKS or not 0 <= first_id < 1 << 62:
             raise ProtocolError("it sent a gang with a size or an id out of range")
-        gang = Gang([self._entry(client, first_id + rank, *fields) for rank in range(nproc)])
+        gang = GangEntry([self._entry(client, first_id + rank, *fields) for rank in range(nproc)])
         for rank, request in enumerate(gang.ranks):
             request.gang, request.rank, request.nproc = gang, rank, nproc
             client.requests[request.id] = request
@@ -95,7 +95,7 @@ class GangDispatch(Dispatch):
     def _can_serve(self, request: RequestEntry) -> bool:
         return self.rotation.can_gather(request, self.now) if request.gang else super()._can_serve(request)
 
-    def _place_gang(self, gang: Gang, devices: list[DeviceEntry]) -> None:
+    def _place_gang(self, gang: GangEntry, devices: list[DeviceEntry]) -> None:
         gang.hosts = [device.host for device in devices]
         for request, device in zip(gang.ranks, devices, strict=True):
             self._occupy(device, request)
@@ -115,7 +115,7 @@ class GangDispatch(Dispatch):
         else:
             super()._hand_over(request, worker)
 
-    def _start(self, gang: Gang, workers: list[Peer]) -> None:
+    def _start(self, gang: GangEntry, workers: list[Peer]) -> None:
         for request, worker in zip(gang.ranks, workers, strict=True):
             if request.state != "offered" or request.answered:  # An earlier rank's worker has gone.
                 return
@@ -123,7 +123,7 @@ class GangDispatch(Dispatch):
             self._run(request, worker)
         self._tell_if_last(gang)
 
-    def _put_back(self, gang: Gang, lost: DeviceEntry) -> None:
+    def _put_back(self, gang: GangEntry, lost: DeviceEntry) -> None:
         log.info("gang %s never started, having lost %s, and is placed again", gang.ranks[0], lost)
         self.counters["placed_again"] += 1
         devices = [request.device for request in gang.ranks if request.device]
@@ -162,7 +162,7 @@ class GangDispatch(Dispatch):
         if request.gang:
             self._stop_others(request.gang, f"rank {request.rank} failed")
 
-    def _stop_others(self, gang: Gang, reason: str) -> None:
+    def _stop_others(self, gang: GangEntry, reason: str) -> None:
         others = [request for request in gang.ranks if not request.answered]
         for request in others:
             super()._fail(request, "stopped", f"rank {request.rank} was stopped, because {reason}")
@@ -174,7 +174,7 @@ class GangDispatch(Dispatch):
         if request.gang and outcome == "done":
             self._tell_if_last(request.gang)
 
-    def _tell_if_last(self, gang: Gang) -> None:
+    def _tell_if_last(self, gang: GangEntry) -> None:
         """Rank 0 serves the rendezvous, so it ends only after the others."""
         first, *others = gang.ranks
         worker = first.device.worker if first.device and not first.answered else None

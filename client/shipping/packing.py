@@ -34,7 +34,7 @@ _MOST_FIXED = 256
 _NO_FILE = "<dynamic-code>"
 
 
-class StoredValue:
+class SentSeparately:
     """Stands for a value that the worker gets separately, by `key`."""
 
     key: Hashable
@@ -52,7 +52,7 @@ class Packed:
     header: bytes
     buffers: list[memoryview]
     """They share the arguments' memory: send or copy them before those can change."""
-    stored: list[StoredValue]
+    stored: list[SentSeparately]
     label: str
     """What to call the target in logs and in `status`."""
 
@@ -136,7 +136,7 @@ def _check(request: Request) -> None:
     if isinstance(target, Script):
         if request.args or request.kwargs:
             raise TypeError("a script takes no Python arguments; give it words: Script(path, argv)")
-    elif target is not None and not callable(target) and not isinstance(target, StoredValue):
+    elif target is not None and not callable(target) and not isinstance(target, SentSeparately):
         raise TypeError(f"cannot run a {type(target).__name__}; give a callable, its name or a Script")
 
 
@@ -146,7 +146,7 @@ class _RequestPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, label: str, *values: object) -> None:
         self.stream = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
-        self.stored: list[StoredValue] = []
+        self.stored: list[SentSeparately] = []
         self.needs: dict[Need, None] = {}
         super().__init__(self.stream, 5, self.buffers.append)
         try:
@@ -178,7 +178,7 @@ class _RequestPickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif type(value) is CodeType:  # cloudpickle drops the file's name, which records and findings need.
             build, parts = self.dispatch_table[CodeType](value)
             return build, tuple(value.co_filename if part == _NO_FILE else part for part in parts)
-        elif isinstance(value, StoredValue):
+        elif isinstance(value, SentSeparately):
             self.stored.append(value)
             return wire.stored, (value.key,)
         elif isinstance(value, ModuleType) and _is_disguised(value):

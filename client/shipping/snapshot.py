@@ -14,7 +14,7 @@ from opscope.broker.limits import Limits
 from opscope.broker.protocol import CHUNK_BYTES
 from opscope.broker.shm.segments import Pool, Segment
 from opscope.client.errors import Refused
-from opscope.client.shipping.packing import Packed, StoredValue
+from opscope.client.shipping.packing import Packed, SentSeparately
 
 _keys = itertools.count()
 
@@ -46,7 +46,7 @@ class Snapshot:
         return memoryview(self.segment.memory)[offset : min(offset + CHUNK_BYTES, self.size)]
 
 
-class Reference(StoredValue):
+class Reference(SentSeparately):
     """Stands for a value that goes to each worker once. Pass it as an argument, or as the thing to call.
 
     Each worker keeps its own copy, so a change that a request makes to it stays on that worker. The copies
