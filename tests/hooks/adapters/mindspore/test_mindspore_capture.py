@@ -217,3 +217,11 @@ def test_another_threads_ops_are_reported_as_not_seen(x):
         thread.join()
     assert names(trace) == []
     assert any("other threads" in note for note in trace.notes)
+
+
+def test_an_older_mindspore_runs_unrecorded_and_is_told_why(monkeypatch):
+    monkeypatch.setattr("opscope.hooks.adapters.mindspore.runtime.IS_OLD", True)
+    with capture() as trace:
+        total = ms.Tensor([1.0, 2.0]).sum()
+    assert (float(total), len(trace)) == (3, 0)
+    assert "is older than 2.10" in trace.notes[0]
