@@ -77,18 +77,18 @@ def create_like(path: FilePath, draft: str, mode: int | None = None) -> BinaryIO
 
 
 def read_json(path: FilePath) -> Any:
-    """Raises ValueError, with the cause, for a file that is damaged or too large."""
+    """Raises ValueError, with the path and the cause, for a file that is damaged or too large."""
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size <= _LARGEST_JSON:
                 data = file.read(_LARGEST_JSON + 1)  # A pipe has no size.
                 if len(data) <= _LARGEST_JSON:
                     return json.loads(data)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON ({error})") from None
     except MemoryError:
-        raise ValueError("it is too large for the memory") from None
-    raise ValueError(f"it is larger than {_LARGEST_JSON >> 20} MiB, the limit for a JSON file")
+        raise ValueError(f"{path} is too large for the memory") from None
+    raise ValueError(f"{path} is larger than {_LARGEST_JSON >> 20} MiB, the limit for a JSON file")
 
 
 def has_content(path: FilePath) -> bool:

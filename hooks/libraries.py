@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import glob
+import itertools
 import os
 import sysconfig
+from pathlib import Path
 
 SHIPPED = "__opscope_shipped__"
 """A global that marks a module as one that a client sent."""
 
+_MOST_FILES_IN_A_PACKAGE = 500
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 OWN_FOLDERS = tuple(os.path.join(_ROOT, package, "") for package in ("broker", "client", "hooks", "worker"))
 _STANDARD = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "platstdlib"))
@@ -34,3 +37,17 @@ def is_library(path: str) -> bool:
         or f"{os.sep}site-packages{os.sep}" in path
         or f"{os.sep}dist-packages{os.sep}" in path
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def is_own(path: str) -> bool:
+    """Whether a module is sent. A library that is installed for editing is told apart by its size."""
+    if is_library(path) or not path.endswith(".py"):
+        return False
+    packages = list(itertools.takewhile(lambda folder: (folder / "__init__.py").exists(), Path(path).parents))
+    return not (packages and _is_large(packages[-1]))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_large(package: Path) -> bool:
+    return any(itertools.islice(package.rglob("*.py"), _MOST_FILES_IN_A_PACKAGE, None))

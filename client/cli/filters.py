@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+_LARGEST_NUMBER = 10**12
+
 
 def add_filter_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("filters", "Separate several values with commas, or repeat the flag.")
@@ -40,5 +42,7 @@ def _numbers(text: str) -> list[int]:
         last = last if dash else first
         if not (first.isdecimal() and last.isdecimal() and 0 <= int(last) - int(first) < 100_000):
             raise argparse.ArgumentTypeError(f"{word!r} is neither a number from 0 nor a range such as 10-12")
+        if int(last) > _LARGEST_NUMBER:
+            raise argparse.ArgumentTypeError(f"{word!r} is past the limit of {_LARGEST_NUMBER:,}")
         numbers += range(int(first), int(last) + 1)
     return numbers

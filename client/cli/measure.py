@@ -9,8 +9,10 @@ import json
 from opscope.client.cli.console import progress
 from opscope.client.cli.outputs import check_outputs, output_path
 from opscope.client.cli.target import add_target_arguments, connect, target_files, target_of
-from opscope.client.errors import CLEAN
+from opscope.client.errors import CLEAN, UsageError
 from opscope.hooks.files import write_text
+
+_MOST_REPEATS = 10**8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     target = target_of(arguments)
+    if (arguments.repeats or 0) > _MOST_REPEATS:
+        raise UsageError(f"--repeats is past the limit of {_MOST_REPEATS:,} samples; give --min-time instead")
     check_outputs([arguments.json], target_files(arguments))
     with connect(arguments) as client, progress("measuring"):
         timing = client.measure(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,15 +27,21 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[str | Path | 
         if path.suffix == ".py":
             raise UsageError(f"{path} is a Python file, and an output would overwrite it; choose another")
         if path.is_dir():
-            raise UsageError(f"{path}: Is a directory. It is a folder; give the name of a file")
+            raise UsageError(f"{path} is a folder ({os.strerror(errno.EISDIR)}); give the name of a file")
         path.parent.mkdir(parents=True, exist_ok=True)
         check_writable(path)
         taken.add(os.path.realpath(path))
 
 
 def check_repro_folder(folder: Path | None) -> None:
-    if folder and folder.exists() and not folder.is_dir():
-        raise UsageError(f"--repro takes a folder, and {folder} is a file")
+    """The folder itself is made only when there is a repro to put in it."""
+    if folder is None:
+        return
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise UsageError(f"--repro takes a folder, and {nearest} is a file")
+    if not os.access(nearest, os.W_OK):
+        raise UsageError(f"--repro {folder} can't be written; choose another folder")
 
 
 class FailedWrites:

@@ -48,7 +48,7 @@ def _show(status: dict[str, Any]) -> None:
     if not workers:
         print("No worker has joined.")
     more = f", of which the first {len(queue)} are" if status["queued"] > len(queue) else ""
-    print(f"\nQueue: {status['queued'] or 'empty'}{' waiting' * bool(queue)}{more}")
+    print(f"\nQueue: {status['queued']} waiting{more}" if queue else "\nQueue: empty")
     rows = [[*_request(request), request["selector"] or "any"] for request in queue]
     _table(["request", "runs", "client", "for", "wants"], rows)
 

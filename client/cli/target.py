@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _FORMS = "file.py:function, package.module:function, script.py -- ARGS or -m package -- ARGS"
 _LARGEST_SOURCE = 16 << 20
+_MOST_SECONDS = 10**9  # The system's timers take little more.
 
 
 def add_target_arguments(parser: argparse.ArgumentParser, ranks: bool = False) -> None:
@@ -124,6 +125,8 @@ def _ranks(text: str) -> int:
 
 def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < float(text) < float("inf"):
+        if 0 < float(text) <= _MOST_SECONDS:
             return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a number of seconds above 0 and up to {_MOST_SECONDS:,}"
+    )

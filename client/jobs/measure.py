@@ -117,7 +117,7 @@ class Timing:
             f"from {duration(min(self.samples))} to {duration(max(self.samples))}",
             f"first call {duration(self.first_call)}, then {self.warmups} to warm up",
             f"peak memory {memory}",
-            *["the call changes its inputs, which were restored between repeats"] * self.restored,
+            *(["the call changes its inputs, which were restored between repeats"] if self.restored else []),
         ]
 
     def _op_rows(self) -> list[tuple[str, ...]]:

@@ -26,7 +26,7 @@ class Accepted:
                     for mark in _marks(finding):
                         self._by_mark[mark].append(number)
         except ValueError as error:
-            raise ValueError(f"{path} is not JSON ({error}). Give a report written by --json.") from None
+            raise ValueError(f"{error}. Give a report written by --json.") from None
         except (AttributeError, KeyError, TypeError):
             raise ValueError(f"{path} does not list findings as a report written by --json does.") from None
         if version != VERSION:

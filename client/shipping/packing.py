@@ -20,10 +20,10 @@ import numpy as np
 from opscope.broker import protocol
 from opscope.client.request import Request, Script
 from opscope.client.shipping.contexts import Contexts, Need
-from opscope.client.shipping.sources import imports_in_code, is_own, module_of_file
+from opscope.client.shipping.sources import imports_in_code, module_of_file
 from opscope.hooks.frameworks.registry import FRAMEWORKS, in_use
 from opscope.hooks.frameworks.tensors import Tensors, tensors_of, tensors_owning
-from opscope.hooks.libraries import is_library
+from opscope.hooks.libraries import is_library, is_own
 from opscope.hooks.serialization.codec import INLINE_BYTES, encode_plain
 from opscope.hooks.tensors.arrays import flatten, raw_bytes
 from opscope.hooks.tensors.dtypes import name_of

@@ -7,7 +7,6 @@ import contextlib
 import dis
 import functools
 import importlib.util
-import itertools
 import os
 import sys
 import time
@@ -18,10 +17,9 @@ from pathlib import Path
 from types import CodeType
 
 from opscope.hooks.frameworks.registry import FRAMEWORKS
-from opscope.hooks.libraries import is_library
+from opscope.hooks.libraries import is_library, is_own
 from opscope.worker.user_code.wire import Source
 
-_MOST_FILES_IN_A_PACKAGE = 500
 _CLOCK_TICK = 1.0  # Of the coarsest file systems. A file this young could change and keep its time stamp.
 
 
@@ -110,16 +108,6 @@ class Sources:
         if spec is None and name not in sys.stdlib_module_names and self._first_root:
             self._stamps[os.path.join(self._first_root, f"{name}.py")] = None  # It may yet be written.
         return spec
-
-
-@functools.lru_cache(maxsize=4096)
-def is_own(path: str) -> bool:
-    """Whether a module is sent. A library that is installed for editing is told apart by its size."""
-    if is_library(path) or not path.endswith(".py"):
-        return False
-    packages = list(itertools.takewhile(lambda folder: (folder / "__init__.py").exists(), Path(path).parents))
-    files = packages[-1].rglob("*.py") if packages else iter(())
-    return next(itertools.islice(files, _MOST_FILES_IN_A_PACKAGE, None), None) is None
 
 
 def module_of_file(path: str) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opscope.hooks.frameworks.replayer import NO_KERNEL, OPAQUE, REFERENCE_FAILED
-from opscope.hooks.ops.traits import RANDOM, STORAGE_VIEW, UNINITIALISED
+from opscope.hooks.ops.traits import GRADIENT_SCALING, NOT_UNIQUE, RANDOM, STORAGE_VIEW, UNINITIALISED
 
 RAISED = "it raised"
 COLLECTIVE = "collective"
@@ -28,10 +28,13 @@ _GIVE_A_REFERENCE = "Name a plain version with --reference OP=MODULE:FUNCTION, o
 ADVICE = {
     OPAQUE: _GIVE_A_REFERENCE,
     NO_KERNEL: _GIVE_A_REFERENCE,
-    WHOLE_MODULE: f"Audit at the level of ops. Or: {_GIVE_A_REFERENCE}",
-    REFERENCE_FAILED: "A reference takes the op's own arguments, as float64 tensors on the CPU",
+    WHOLE_MODULE: "Audit at the level of ops, or give a reference under the name of the module's class",
+    REFERENCE_FAILED: "It needs a reference that takes the op's own arguments, as float64 tensors on the CPU",
     RANDOM_INSIDE: "Turn its dropout off for the audit",
+    GRADIENT_SCALING: "The scaler's kernels have no float64 form. Disable it for a complete audit",
+    NOT_UNIQUE: "It differs from the replay and may be right too. Check it by what it must satisfy",
+    EARLIER_STEP: "Only the inputs of the current step are kept. End a step after its last backward pass",
     COLLECTIVE: "A collective needs its peers, so it is never replayed. Compare captures of two runs",
-    INPUTS_LOST: "Make room there, or raise OPSCOPE_AUDIT_MEMORY_MIB, and run again",
+    INPUTS_LOST: "Make room, set TMPDIR or raise OPSCOPE_AUDIT_MEMORY_MIB, and run again",
     REFERENCE_LOST: "Check the host's free memory and limits, and run again",
 }

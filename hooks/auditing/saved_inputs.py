@@ -66,7 +66,7 @@ class SavedInputs:
         data = block.data
         if data is None:
             if self._file is None or block.offset is None:
-                raise OSError(f"there was no room in {tempfile.gettempdir()}; set TMPDIR for the audit")
+                raise OSError(f"There was no room in {tempfile.gettempdir()}")
             data = (
                 np.memmap(self._file, np.uint8, "r", block.offset, block.size) if block.size else np.empty(0)
             )

@@ -13,6 +13,7 @@ from opscope.hooks.ops import families as ops
 
 RANDOM = "random"
 UNINITIALISED = "uninitialised memory"
+GRADIENT_SCALING = "gradient scaling"
 STORAGE_VIEW = "view of raw storage"
 OUTSIDE_INPUTS = "reads memory outside its inputs"
 NOT_UNIQUE = "more than one right answer"
@@ -155,8 +156,8 @@ _ROWS: list[tuple[str, Traits]] = [
     (ops.ALLOCATIONS, Traits(skip=UNINITIALISED)),
     ("as_strided set", Traits(skip=STORAGE_VIEW)),
     ("as_strided_copy as_strided_scatter", Traits(skip=OUTSIDE_INPUTS)),
-    ("amp_update_scale", Traits(skip="gradient scaling")),
-    ("amp_foreach_non_finite_check_and_unscale", Traits(skip="gradient scaling", unscales=True)),
+    ("amp_update_scale", Traits(skip=GRADIENT_SCALING)),
+    ("amp_foreach_non_finite_check_and_unscale", Traits(skip=GRADIENT_SCALING, unscales=True)),
     (f"scaled_dot_product_attention {ops.RECURRENT}", Traits(drops=True)),
     (ops.MATMULS, Traits(multiplies=True)),
     (f"{ops.PRODUCTS} bilinear multi_dot chain_matmul matrix_power cdist", Traits(engine="matmul")),

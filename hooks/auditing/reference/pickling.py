@@ -13,14 +13,18 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from opscope.hooks.libraries import SHIPPED, is_library
+from opscope.hooks.libraries import SHIPPED, is_own
 
 
 def dumps(function: object) -> bytes:
     import cloudpickle
 
     registered = cloudpickle.list_registry_pickle_by_value()
-    own = [each for name, each in list(sys.modules.items()) if _is_own(name, each) and name not in registered]
+    own = [
+        each
+        for name, each in list(sys.modules.items())
+        if _goes_by_value(name, each) and name not in registered
+    ]
     for module in own:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -44,10 +48,8 @@ def _load(function: bytes, folders: list[str]) -> Any:
     return pickle.loads(function)
 
 
-def _is_own(name: str, module: object) -> bool:
+def _goes_by_value(name: str, module: object) -> bool:
     if type(module) is not ModuleType:  # A lazy module would import all that it stands for.
         return False
     names = vars(module)
-    file = names.get("__file__")
-    is_source = isinstance(file, str) and file.endswith(".py") and not is_library(file)
-    return names.get("__name__") == name and (SHIPPED in names or is_source)
+    return names.get("__name__") == name and (SHIPPED in names or is_own(str(names.get("__file__"))))

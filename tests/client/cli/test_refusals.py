@@ -102,3 +102,17 @@ def test_an_empty_trace_is_named(capsys):
         pass
     assert main(["compare", str(FIXTURES / "trace-v1.opscope"), "empty.opscope"]) == 2
     assert "B (empty.opscope) is empty" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "capture model.py:step -o run.opscope --steps HUGE",
+        "test cases.csv --timeout HUGE",
+        "test cases.csv --repeat HUGE",
+        "measure model.py:step --repeats HUGE",
+    ],
+)
+def test_a_huge_number_is_refused_with_its_flag(cli, command):
+    done = cli(*command.replace("HUGE", "9" * 30).split())
+    assert (done.returncode, command.split()[-2] in done.stderr.splitlines()[-1]) == (2, True)

@@ -47,5 +47,5 @@ def test_later_steps_reuse_the_room_on_disk():
 def test_a_disk_that_takes_nothing_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     saved_inputs = SavedInputs(budget=0)
-    with pytest.raises(OSError, match="missing; set TMPDIR"):
+    with pytest.raises(OSError, match=r"no room in .*missing"):
         saved_inputs.read(saved_inputs.keep(0, block(0)))

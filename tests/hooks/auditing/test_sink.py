@@ -24,6 +24,22 @@ def test_backward_alone_is_judged_from_inputs_that_waited_on_disk(audit, replace
     assert (report.checked, report.unchecked) == (6, [])
 
 
+def test_inputs_that_the_disk_did_not_take_are_lost_work(audit, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPSCOPE_AUDIT_MEMORY_MIB", "0")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    report = audit(lambda: torch.ones(4, requires_grad=True).sum().backward())
+    assert ([record.record for record in report.lost], report.complete) == (["sum.0.backward"], False)
+
+
+def test_a_view_of_raw_storage_is_no_gap_and_its_backward_is_one(audit):
+    def step(backward):
+        total = torch.ones(4, requires_grad=True).as_strided((2, 2), (1, 1)).sum()
+        if backward:
+            total.backward()
+
+    assert (audit(step, False).complete, audit(step, True).complete) == (True, False)
+
+
 def test_a_custom_ops_backward_is_judged_by_its_references(audit):
     class Cube(torch.autograd.Function):
         @staticmethod
