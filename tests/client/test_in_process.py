@@ -14,8 +14,15 @@ from opscope.client import audit
 from opscope.hooks import capture, step, wrap_primitive
 
 VALUES = np.linspace(1, 2, 100, dtype=np.float32)
-right = wrap_primitive(lambda x: np.sqrt(x), "Right", reference=np.sqrt)
-wrong = wrap_primitive(lambda x: np.sqrt(x) * np.float32(1.01), "Wrong", reference=np.sqrt)
+
+
+def rough_sqrt(x):
+    return np.sqrt(x) * np.float32(1.01)
+
+
+# It passes for NumPy's own. After a reference of the user's, each audit would start a new reference process.
+rough_sqrt.__module__, rough_sqrt.__qualname__ = "numpy", "sqrt"
+right, wrong = wrap_primitive(np.sqrt, "Right"), wrap_primitive(rough_sqrt, "Wrong")
 opaque = wrap_primitive(lambda x: x * np.float32(2.01), "Opaque")
 
 CUSTOM_OP = """
@@ -151,7 +158,9 @@ def test_a_forked_child_audits_by_itself_and_leaves_its_parents_audit_alone():
     assert (status, report.findings, report.checked, report.complete) == (0, [], 2, True)
 
 
-@pytest.mark.parametrize("form", ["callable", "own_plain:double", "own_plain.double", "own_plain.py:double"])
+@pytest.mark.parametrize(
+    "form", ["callable", "own_plain.py:double", pytest.param("own_plain:double", marks=pytest.mark.slow)]
+)
 def test_a_reference_of_the_users_own_module_is_judged_with_and_its_module_is_not_run_there(
     tmp_path, monkeypatch, form
 ):

@@ -29,7 +29,7 @@ from opscope.worker.jobs.base import Job
 from opscope.worker.user_code import wire
 from opscope.worker.user_code.wire import Context
 
-_ON_PURPOSE = re.compile(r"^raise\b|\*[\w.]*args\b|\b(__import__|exec|run_path|load)\(")
+_ON_PURPOSE = re.compile(r"^raise\b|\*[\w.]*args\b|\b(__import__|compile|exec|run_path|run_module|load)\(")
 
 
 class Runner:

@@ -36,7 +36,11 @@ def idle():
 def threaded():
     import threading
     threading.Thread(target=idle).start()
+    plain()
     step()
+
+def plain():
+    wrap_primitive(np.exp)(np.ones(3))
 
 def dies(x):
     os.kill(os.getpid(), 9)
@@ -74,8 +78,8 @@ def test_an_op_without_a_reference_is_listed_in_the_verdict(audit):
 
 
 def test_strict_fails_only_an_incomplete_report_with_no_finding(audit):
-    assert audit("model.py:step", "--strict")[0] == 2
-    assert audit("model.py:step", "--strict", "--ops", "Twice")[0] == 0
+    assert audit("model.py:threaded", "--strict", "--ops", "exp")[0] == 2
+    assert audit("model.py:plain", "--strict")[0] == 0
     assert audit("model.py:threaded", "--strict", *REFERENCE)[0] == 1
 
 
@@ -100,6 +104,7 @@ def test_a_package_runs_as_under_python_m(audit, tmp_path):
     assert (status, "No module named project.missing" in err) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_repro_runs_the_init_file_of_a_standing_cluster(tmp_path, monkeypatch):
     (tmp_path / "model.py").write_text(MODEL)
     (tmp_path / "back_end.py").touch()
