@@ -31,6 +31,7 @@ def finding_form(finding: Finding, known: bool) -> dict[str, Any]:
     return {
         **_place(finding),
         "kind": finding.kind,
+        "rule": finding.rule or None,
         "message": finding.message,
         "known": known,
         "module_type": finding.module_type,

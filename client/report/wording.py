@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -94,8 +95,12 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
             if finding.kind == "diverged"
             else f"got {got}, expected {expected}"
         )
+        if finding.kind == "nonfinite" and not math.isfinite(worst.expected):
+            values = got
         at = f" at {list(worst.index)}" if worst.index else ""
         rows.append(("worst", f"{_ROLES[worst.role].format(worst.position)}{at}: {values}"))
+    if finding.rule:
+        rows.append(("rule", finding.rule))
     if finding.excess is not None:
         rows.append(("error", f"{figure(finding.excess)} times its allowance"))
     if len(finding.lines) > 1:

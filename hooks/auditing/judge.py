@@ -1,7 +1,7 @@
 """Judges one call of an op against a float64 replay from the same inputs. See docs/judging.md.
 
-Most calls pass on one replay, within what rounding and accumulation explain. Only the others are replayed
-with jitter, to learn how much more their conditioning explains.
+Most calls pass on one replay. Only the others are replayed further, to learn the scale of the values that a
+correct kernel rounds on its way.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from opscope.hooks.auditing.accuracy.conditioning import jittered_replays
+from opscope.hooks.auditing.accuracy.allowance import perturbation_eps
+from opscope.hooks.auditing.accuracy.ceiling import ceiling_for
+from opscope.hooks.auditing.accuracy.conditioning import sensitivities
 from opscope.hooks.auditing.accuracy.criteria import (
     HIGHEST_SCORE,
     Criterion,
@@ -21,19 +23,21 @@ from opscope.hooks.auditing.accuracy.criteria import (
     RoundedCriterion,
     StatedCriterion,
 )
+from opscope.hooks.auditing.accuracy.deviations import Deviation, deviations_for
+from opscope.hooks.auditing.accuracy.op_class import OpClass, class_of, refined
 from opscope.hooks.auditing.accuracy.pair import Mismatch, Pair, paired
+from opscope.hooks.auditing.accuracy.partial_sums import partial_sums
 from opscope.hooks.auditing.accuracy.precision import as_autocast, largest_finite, widened, working_eps
 from opscope.hooks.auditing.accuracy.ties import untied
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
-from opscope.hooks.auditing.diagnostics.latent_loss import latent_loss_in
+from opscope.hooks.auditing.diagnostics.lint import lint
 from opscope.hooks.auditing.diagnostics.nonfinite_origin import nonfinite_origin_in
-from opscope.hooks.auditing.diagnostics.precision_loss import precision_loss_in
 from opscope.hooks.auditing.judgement import Fault, Judgement
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import NO_KERNEL, REFERENCE_FAILED, NoReference, Replayer
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.traits import NOT_UNIQUE, Traits
-from opscope.hooks.tensors.formats import limits_of
+from opscope.hooks.tensors.formats import FLOAT32_EPS, eps_of, limits_of
 
 
 def judge(
@@ -42,16 +46,20 @@ def judge(
     function: Callable[..., Any] | None = None,
     tolerances: Sequence[Tolerance | None] = (),
     traits: Traits | None = None,
+    deviations: Sequence[Deviation] | None = None,
 ) -> Judgement:
     """Judges `got`, which the device gave for `call`.
 
     The reference is `function`, or else the framework's own function that the call names. `tolerances`
-    replace the judge's allowance, one for each output or gradient. `traits` are the call's, if known.
+    replace the judge's allowance, one for each output or gradient. `traits` and `deviations` are those of the
+    call, if another process has looked them up.
     """
     try:
         with np.errstate(all="ignore"):
             call = replace(call, changes=call.changes or tuple(got.changed))
-            return _Check(call, got, function, traits).decide(tolerances)
+            return _Check(call, got, function, traits).decide(
+                tolerances, deviations_for(call) if deviations is None else deviations
+            )
     except NoReference as error:
         return Judgement(reason=error.reason, detail=error.detail)
     except Mismatch as error:
@@ -63,7 +71,7 @@ class _Check:
         self, call: OpCall, got: Results, function: Callable[..., Any] | None, traits: Traits | None
     ) -> None:
         self._replayer = adapter(call.framework, Replayer)
-        self._traits = traits or self._replayer.traits(call)
+        self._traits = refined(call, traits or self._replayer.traits(call))
         if self._traits.skip and function is None:
             raise NoReference(self._traits.skip)
         self._call, self._got = call, got
@@ -72,14 +80,15 @@ class _Check:
         self._function = function or self._replayer.resolve(call)
         self._eps = working_eps(call, got, self._traits)
 
-    def decide(self, tolerances: Sequence[Tolerance | None]) -> Judgement:
+    def decide(self, tolerances: Sequence[Tolerance | None], deviations: Sequence[Deviation]) -> Judgement:
         call, traits = self._call, self._traits
         if self._only_moves() and self._same_bits():
             return Judgement(0.0)
         pairs = self._pairs(self._replay(self._seen.mapped(widened)))
         stated = dict(enumerate(tolerances))
         criteria = [self._criterion(pair, stated.get(pair.position)) for pair in pairs]
-        self._reconsider([criterion for criterion in criteria if isinstance(criterion, RoundedCriterion)])
+        doubtful = [each for each in criteria if isinstance(each, RoundedCriterion) and each.score > 1]
+        needed = self._reconsider(doubtful, deviations) if doubtful else []
 
         failed = [criterion for criterion in criteria if criterion.score > 1]
         certain = [
@@ -91,16 +100,15 @@ class _Check:
             return Judgement(min(worst.score, HIGHEST_SCORE), fault=fault)
         if failed:
             raise NoReference(NOT_UNIQUE)
-        origins = (nonfinite_origin_in(call, criterion.pair) for criterion in criteria if criterion.nonfinite)
-        losses = (
-            precision_loss_in(call, pair, traits) or latent_loss_in(call, pair, traits)
-            for pair in self._unbounded(pairs)
+        origins = (
+            nonfinite_origin_in(call, each.pair, traits.pointwise) for each in criteria if each.nonfinite
         )
         score = max((criterion.score for criterion in criteria), default=0.0)
         return Judgement(
             score,
             nonfinite=next(filter(None, origins), None),
-            precision_loss=next(filter(None, losses), None),
+            precision_loss=lint(call, pairs, traits, self._replay),
+            notes=tuple(dict.fromkeys(deviation.note(call) for deviation in needed)),
         )
 
     def _replay(self, call: OpCall, noise: float = 0, wide: bool = True) -> Results:
@@ -172,36 +180,34 @@ class _Check:
             criterion.excuse(_undefined_as(pair.got.dtype, self._call.inputs[0], pair.got.shape))
         return criterion
 
-    def _reconsider(self, criteria: list[RoundedCriterion]) -> None:
-        """Gives the criteria that failed the benefit of the op's conditioning."""
-        doubtful = [criterion for criterion in criteria if criterion.score > 1]
-        if not doubtful or (self._traits.moves and not self._call.backward):
-            return
-        for results, ends_round in jittered_replays(self._seen, self._traits, self._eps, self._replay):
-            for criterion in doubtful:
-                criterion.learn(results)
-            del results
-            if ends_round:
-                doubtful = [criterion for criterion in doubtful if not criterion.settle()]
-                if not doubtful:
-                    return
+    def _reconsider(self, criteria: list[RoundedCriterion], known: Sequence[Deviation]) -> list[Deviation]:
+        """Allows for what a kernel rounds on its way, and gives the deviations that had to be allowed too."""
+        op_class = class_of(self._seen, self._traits)
+        if op_class is not OpClass.MOVE:
+            self._measure_scales(criteria, op_class)
+        needed = [row for row in known for each in criteria if each.score > 1 and each.allow(row)]
+        # The plain run is on the CPU, so it shows that back end's deviations and no other's.
+        has_ceiling = self._call.device == "cpu" if needed else op_class is OpClass.COMPOSITE
+        if has_ceiling and self._eps > FLOAT32_EPS:
+            for criterion in criteria:
+                if criterion.score <= 1 and eps_of(criterion.pair.dtype) == self._eps:
+                    criterion.limit(ceiling_for(criterion.pair, self._eps, self._narrow))
+        return needed
 
-    def _unbounded(self, pairs: list[Pair]) -> list[Pair]:
-        """`pairs`, with narrow integers expecting their true values instead of what those wrap to."""
-        call, traits = self._call, self._traits
-        if len(pairs) != 1 or pairs[0].got.dtype.kind not in "iu" or pairs[0].got.itemsize == 8:
-            return pairs
-        true = call.inputs[0] if traits.casts and call.inputs and not call.changes else None
-        if traits.counts:
-            try:
-                true = pairs[0].counterpart(self._replay(call.mapped(lambda array: array.astype(np.float64))))
-            except NoReference:
-                return pairs
-        return (
-            [replace(pairs[0], expected=true)]
-            if true is not None and true.shape == pairs[0].got.shape
-            else pairs
-        )
+    def _measure_scales(self, criteria: list[RoundedCriterion], op_class: OpClass) -> None:
+        call, traits = self._seen, self._traits
+        doubtful = {criterion.pair: criterion for criterion in criteria}
+        if op_class is OpClass.SUM:
+            estimates = partial_sums(call, traits, self._replay, doubtful)
+        else:
+            eps = perturbation_eps(call, traits, self._eps)
+            estimates = sensitivities(call, traits, eps, self._replay, doubtful)
+        for scales in estimates:
+            for pair, scale in scales.items():
+                if not doubtful[pair].rescore(scale):
+                    del doubtful[pair]
+            if not doubtful:
+                return
 
 
 def _is_off_by_orders(pair: Pair) -> bool:

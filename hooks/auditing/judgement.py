@@ -18,6 +18,7 @@ class Fault:
     worst: Worst | None = None
     excess: float | None = None
     evidence: Evidence | None = None
+    rule: str = ""
     latent: Rounding | None = None
     """Set for a precision loss that matters only if something magnifies it."""
     corrupts: bool = False
@@ -37,6 +38,8 @@ class Judgement:
     """Set if they are correct, and yet destroy information."""
     nonfinite: Fault | None = None
     """Set if they hold a NaN or Inf that a correct kernel gives too. Whether it does harm shows later."""
+    notes: tuple[str, ...] = ()
+    """What the user should know of a call that passes, such as a known deviation that it needed."""
 
     def with_evidence(self, change: Callable[[Evidence], Evidence | None]) -> Judgement:
         fault, precision_loss, nonfinite = (

@@ -91,6 +91,7 @@ class RecordCheck:
             outputs=shapes_of((*record.outputs, *record.grad_inputs)),
             worst=fault.worst,
             excess=fault.excess,
+            rule=fault.rule,
             source=source_around(record.file, record.line),
             evidence=fault.evidence and _copied(fault.evidence),
         )
@@ -102,7 +103,8 @@ class RecordCheck:
         fault = self.judgement.nonfinite
         if fault is None:  # The op was not replayed, or only moves values.
             origins = (
-                nonfinite_origin_in(self.call, pair) for pair in paired(self.call, self._got, self._got)
+                nonfinite_origin_in(self.call, pair, self._forward.traits.pointwise)
+                for pair in paired(self.call, self._got, self._got)
             )
             fault = next(filter(None, origins), None)
         return self.finding(fault) if fault else None

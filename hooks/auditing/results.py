@@ -121,6 +121,8 @@ class Finding(Location):
     """Each was tried, and made the fault go away."""
     evidence: Evidence | None = field(default=None, repr=False, compare=False)
     """None if its tensors were too large to send."""
+    rule: str = ""
+    """For `lossy`: the id of the lint rule that it breaks."""
 
 
 @dataclass(slots=True)

@@ -21,6 +21,7 @@ from opscope.hooks.auditing.saved_inputs import SavedInputs
 from opscope.hooks.auditing.tracking.corruption import CORRUPTED, Corruption, corruption_explains
 from opscope.hooks.auditing.tracking.latent_loss import PrecisionLoss, PrecisionLosses
 from opscope.hooks.auditing.tracking.nonfinite import Nonfinite, Taint
+from opscope.hooks.auditing.tracking.underflow import Underflows
 from opscope.hooks.auditing.user_references import key_for
 from opscope.hooks.frameworks.graphs import RegionCall
 from opscope.hooks.frameworks.registry import adapter, provides
@@ -48,6 +49,7 @@ class AuditSink(Sink):
         self._nonfinite, self._losses, self._corruption = Nonfinite(log), PrecisionLosses(), Corruption()
         self._regions = Regions(log, saved_inputs)
         self._twin: Twin | None = None  # That of the region whose forward pass is running.
+        self._underflows = Underflows()
         self._forwards: dict[int | None, Forward] = {}
         self._released: deque[int | None] = deque()
         self._step = 0
@@ -155,6 +157,8 @@ class AuditSink(Sink):
         verdict = Verdict.at(record, judgement.score)
         if is_listed:
             self._log.verdict(record, judgement.score, judgement.reason, judgement.detail)
+        for note in judgement.notes:
+            self._log.note(note)
         # A float16 backward may overflow on its way, and a gradient scaler may be there for it.
         scalable = record.phase == BACKWARD and "float16" in forward.call.output_dtypes
         if (fault := judgement.fault) and not (scalable and fault.kind == "nonfinite"):
@@ -164,10 +168,9 @@ class AuditSink(Sink):
             self._nonfinite.disown(record)
             return
 
-        loss = None
+        loss, key = None, self._underflows.follow(record, judgement.precision_loss)
         if (lossy := judgement.precision_loss) and not corrupted:
-            line = op, record.file, record.line
-            loss = PrecisionLoss(lossy, partial(self._log.fold, line, verdict, partial(check.finding, lossy)))
+            loss = PrecisionLoss(lossy, partial(self._log.fold, key, verdict, partial(check.finding, lossy)))
         self._losses.follow(record, forward.traits, loss)
         saved = forward.taint if record.phase == BACKWARD else Taint()
         self._nonfinite.follow(record, forward.traits, saved, verdict, check.nonfinite)

@@ -14,7 +14,7 @@ VIEWS = f"""
     transpose permute t T mT H mH adjoint swapaxes swapdims movedim moveaxis narrow select slice split
     split_with_sizes tensor_split chunk unsafe_chunk unsafe_split hsplit vsplit dsplit unbind unstack
     contiguous clone detach alias data positive cpu cuda npu mlu xpu pin_memory real imag conj conj_physical
-    resolve_conj resolve_neg view_as_real view_as_complex complex {in_any_rank("atleast_{}d")} diagonal
+    resolve_conj resolve_neg view_as_real view_as_complex {in_any_rank("atleast_{}d")} diagonal
     alias_copy view_copy t_copy transpose_copy permute_copy squeeze_copy unsqueeze_copy narrow_copy
     diagonal_copy unbind_copy split_with_sizes_copy
 """
@@ -23,14 +23,15 @@ REARRANGEMENTS = f"""
     {JOINS} flip fliplr flipud roll rot90 fftshift ifftshift tril triu diag diagflat diag_embed block_diag
     pixel_shuffle pixel_unshuffle channel_shuffle select_scatter slice_scatter diagonal_scatter
     {in_any_rank("max_unpool{}d")} one_hot zero zeros zeros_like new_zeros ones ones_like new_ones eye
-    neg negative abs absolute sign floor ceil trunc fix relu nextafter
+    neg negative abs absolute sign floor ceil trunc fix relu
 """
 CLAMPS = "clamp clamp_min clamp_max clip maximum minimum nan_to_num"
 GATHERS = f"""
     getitem index index_select gather take take_along_dim take_along_axis embedding expand expand_as
     expand_copy broadcast_to broadcast_tensors broadcast_arrays repeat repeat_interleave tile pad
     constant_pad_nd unfold unfold_copy meshgrid cartesian_prod combinations masked_select masked_fill
-    masked_scatter index_fill index_copy where fill full full_like new_full fmax fmin copysign {CLAMPS}
+    masked_scatter index_fill index_copy where fill full full_like new_full fmax fmin copysign complex
+    nextafter {CLAMPS}
 """
 CASTS = "to to_copy type type_as astype cast half bfloat16 float double int long short char byte copy setitem"
 CONSTRUCTORS = "tensor as_tensor asarray new_tensor scalar_tensor"
@@ -48,6 +49,10 @@ FUNCTIONS = f"""
     rad2deg ldexp leaky_relu relu6 hardtanh threshold hardshrink softshrink {COMPARISONS}
 """
 """Each is one function of its arguments, which a math library computes to within a few ulps."""
+SPECIAL_FUNCTIONS = """
+    lgamma gammaln digamma psi polygamma zeta igamma igammac gammainc gammaincc i0 i0e i1 i1e erfcx ndtri sinc
+    entr
+"""
 ACTIVATIONS = """
     gelu silu mish elu selu celu softplus sigmoid expit tanh logsigmoid log_sigmoid tanhshrink hardswish
     hardsigmoid ndtr log_ndtr logaddexp logaddexp2
@@ -57,8 +62,9 @@ FORMULAS = f"{UPDATES} {ACTIVATIONS} logit xlogy xlog1py softsign"
 
 # Ops whose results are sums of products of their inputs' elements.
 SUMS = "sum nansum cumsum sum_to_size trace"
-MEANS = f"mean nanmean {in_any_rank('avg_pool{}d', 'adaptive_avg_pool{}d')}"
-SCATTERED_SUMS = "index_add scatter_add fold"
+AVERAGE_POOLS = in_any_rank("avg_pool{}d", "adaptive_avg_pool{}d")
+MEANS = f"mean nanmean {AVERAGE_POOLS}"
+SCATTERED_SUMS = "index_add scatter_add scatter index_put put fold"
 MATMULS = "linear matmul mm bmm addmm baddbmm"
 PRODUCTS = f"{MATMULS} mv addmv addbmm einsum tensordot inner dot vdot vecdot grouped_mm"
 CONVOLUTIONS = f"{in_any_rank('conv{}d', 'conv_transpose{}d')} convolution"
@@ -92,6 +98,10 @@ BATCH_NORMS = f"""
     batch_norm_gather_stats_with_counts batch_norm_with_update {NATIVE_BATCH_NORMS}
 """
 LAYER_NORMS = "layer_norm native_layer_norm"
+NORMS = """
+    norm vector_norm matrix_norm frobenius_norm linalg_norm linalg_vector_norm std std_mean dist cdist pdist
+    pairwise_distance
+"""
 GRID_SAMPLES = "grid_sample grid_sampler grid_sampler_2d grid_sampler_3d"
 INTERPOLATIONS = """
     interpolate upsample upsample_linear1d upsample_bilinear upsample_bilinear2d upsample_bilinear2d_aa

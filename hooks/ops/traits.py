@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, fields, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from opscope.hooks.ops import families as ops
 
@@ -43,6 +43,14 @@ class Part(enum.Enum):
     SLOPE = enum.auto()
 
 
+class Setting(NamedTuple):
+    """A parameter, with some of its values. None stands for its default."""
+
+    position: int
+    name: str
+    values: tuple[object, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Traits:
     # How it is replayed.
@@ -60,6 +68,8 @@ class Traits:
     # What it computes.
     moves: bool = False
     """It only moves or picks values, so a replay in their own dtype gives the same bits."""
+    moves_if: Setting | None = None
+    """When it does, if that depends on an argument."""
     gathers: bool = False
     """It may move one value to many places, so its backward is a sum."""
     casts: bool = False
@@ -69,8 +79,12 @@ class Traits:
     """Each result comes from a few inputs, so large neighbours excuse no error."""
     elementary: bool = False
     """It is one function of a math library, with no intermediate value to round."""
+    elementary_if: Setting | None = None
+    """When it is, if an argument can add a second step."""
     multilinear: bool = False
-    """Each result is a sum of products of its inputs' elements, with no negative coefficient."""
+    """Each result is a sum of products of its inputs' elements. Only a subtraction negates some."""
+    chains: bool = False
+    """With more than two inputs it is several products in a row."""
     scatters: bool = False
     """It adds each term straight into its result."""
     convolves: bool = False
@@ -90,6 +104,8 @@ class Traits:
     """It is a sum of a few terms of either sign."""
     centres: bool = False
     """It subtracts its input's mean."""
+    root_of_squares: bool = False
+    """It sums squares, which underflow long before its result would."""
     logarithm: bool = False
     steep: bool = False
     """Its condition number grows with its input."""
@@ -169,12 +185,20 @@ _ROWS: list[tuple[str, Traits]] = [
     (_COPIES, Traits(moves=True, pointwise=True, selects=True)),
     (ops.NEAREST, Traits(moves=True, selects=True)),
     (f"{ops.GATHERS} {ops.CASTS} {ops.NEAREST}", Traits(gathers=True)),
+    ("interpolate upsample", Traits(moves_if=Setting(3, "mode", (None, "nearest", "nearest-exact")))),
+    ("index_put put", Traits(moves_if=Setting(3, "accumulate", (None, False)))),
+    ("scatter", Traits(moves_if=Setting(4, "reduce", (None,)))),
     (f"{ops.CASTS} {ops.CONSTRUCTORS}", Traits(casts=True)),
     ("copy fill zero", Traits(overwrites=True)),
-    (ops.FUNCTIONS, Traits(pointwise=True, elementary=True)),
+    (f"{ops.FUNCTIONS} {ops.SPECIAL_FUNCTIONS}", Traits(pointwise=True, elementary=True)),
+    (f"add {ops.SUBTRACTIONS}", Traits(elementary_if=Setting(2, "alpha", (None, 1)))),
+    (ops.DIVISIONS, Traits(elementary_if=Setting(2, "rounding_mode", (None,)))),
+    ("round", Traits(elementary_if=Setting(1, "decimals", (None, 0)))),
     (ops.FORMULAS, Traits(pointwise=True)),
     (f"{ops.SUMS} {ops.MEANS} {ops.PRODUCTS} outer ger kron addr", Traits(multilinear=True)),
+    (f"add {ops.SUBTRACTIONS} mul multiply", Traits(multilinear=True)),
     (ops.SCATTERED_SUMS, Traits(multilinear=True, scatters=True)),
+    ("einsum", Traits(chains=True)),
     (ops.CONVOLUTIONS, Traits(multilinear=True, convolves=True)),
     (ops.SUMS, Traits(reduction=Reduction.SUM)),
     (f"{ops.MEANS} std_mean var_mean", Traits(reduction=Reduction.MEAN)),
@@ -185,10 +209,11 @@ _ROWS: list[tuple[str, Traits]] = [
     (f"{ops.BATCH_NORMS} instance_norm", Traits(per_channel=True, centres=True)),
     # Where it is ill-conditioned.
     (f"{ops.ACTIVATIONS} {ops.LOG_LOSSES}", Traits(adds_one=True, saturates=True)),
-    ("log_softmax logsumexp logcumsumexp", Traits(adds_one=True, saturates=True)),
+    ("erf log_softmax logsumexp logcumsumexp", Traits(adds_one=True, saturates=True)),
     ("cosine_similarity cosine_embedding_loss", Traits(adds_one=True, saturates=True)),
     (f"add {ops.SUBTRACTIONS} {ops.UPDATES} diff cross", Traits(cancels=True)),
     (f"{ops.LAYER_NORMS} group_norm native_group_norm var var_mean std std_mean", Traits(centres=True)),
+    (ops.NORMS, Traits(root_of_squares=True)),
     (ops.LOGARITHMS, Traits(logarithm=True)),
     ("exp exp2 expm1 sin cos tan sinh cosh polar sigmoid tanh", Traits(steep=True)),
     (f"{ops.SOFTMAXES} {ops.CROSS_ENTROPIES}", Traits(steep=True)),
@@ -217,7 +242,7 @@ _ROWS: list[tuple[str, Traits]] = [
     # What becomes of a NaN or Inf.
     ("nansum nanmean nll_loss index_put scatter relu6 hardtanh threshold", Traits(selects=True)),
     (f"{ops.CLAMPS} max min", Traits(clips=True)),
-    (f"{ops.SOFTMAXES} softmin exp exp2 expm1 erf erfc atan {ops.ATTENTIONS}", Traits(saturates=True)),
+    (f"{ops.SOFTMAXES} softmin exp exp2 expm1 erfc atan {ops.ATTENTIONS}", Traits(saturates=True)),
     ("exp exp2 expm1 cosh", Traits(explodes=True)),
     (f"isnan isinf isfinite isneginf isposinf isclose {ops.COMPARISONS} any all", Traits(inspects=True)),
     ("empty_like zeros_like ones_like full_like rand_like randn_like randint_like", Traits(inspects=True)),

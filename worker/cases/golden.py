@@ -69,10 +69,11 @@ class Golden:
         if call.backward and self._framework != call.framework:
             raise NoBackward(f"{self._name} is of another framework")
         template = kernel.template_for(self._name, self._function, self._framework)
+        # A user's reference says nothing of the op by its name.
+        named = replace(call, op=op_name(self._name), function=self._name) if self._is_builtin else call
         return replace(
-            call,
+            named,
             framework=self._framework,
-            op=op_name(self._name),
             template=template or kernel.template_without_outs or kernel.template,
             changes=(0,) if is_in_place(self._name) else (),
         )

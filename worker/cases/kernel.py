@@ -67,7 +67,13 @@ class Kernel:
     def op_call(self) -> OpCall:
         name, operands = self._case.function, self._operands
         return OpCall(
-            self.framework, op_name(name), name, self.template, operands.arrays, strides=operands.strides
+            self.framework,
+            op_name(name),
+            name,
+            self.template,
+            operands.arrays,
+            strides=operands.strides,
+            device=self._device.partition(":")[0],
         )
 
     def call(self, template: Any, tensors: list[Any] | None = None) -> Call:

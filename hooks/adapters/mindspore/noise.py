@@ -13,17 +13,9 @@ import numpy as np
 from opscope.hooks.adapters.mindspore.tensors import ADAPTER as TENSORS
 from opscope.hooks.ops.call import OpCall, Results
 
-# MindSpore's float32 exp and tanh are polynomials, off by up to 3e-6 and 1e-4. The judge allows about ten
-# times the noise that it sees.
-_LEAST = {
-    **dict.fromkeys(("exp", "elu", "selu", "softmax", "log_softmax", "logsumexp", "cross_entropy"), 4e-7),
-    "tanh": 1.2e-5,
-}
-
 
 def run_with_noise(run: Callable[[OpCall], Results], call: OpCall, size: float) -> Results:
     """Scales the op's results, or what it saves for its backward, by 1 ± `size`."""
-    size = max(size, _LEAST.get(call.op, 0))
     # Seeded by the judge's jitter, so that the same call always gets the same verdict.
     generator = np.random.default_rng([zlib.crc32(array.tobytes()) for array in call.inputs])
 

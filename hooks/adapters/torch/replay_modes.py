@@ -11,6 +11,8 @@ from opscope.hooks.ops.arguments import leaves
 from opscope.hooks.ops.traits import traits_of
 
 NOISE_SOURCE = torch.Generator()
+_ROOT_OF_SMALLEST = torch.finfo(torch.float32).tiny ** 0.5
+"""The square of anything smaller underflows in a float32 accumulator."""
 
 
 class _Mode(TorchDispatchMode):
@@ -38,6 +40,8 @@ class Noise(_Mode):
             return result
         # The logarithm of a rounded sum near 1 is off by that rounding, however small it is itself.
         least = self._size if traits.adds_one and not traits.pointwise else self._least
+        if traits.root_of_squares:
+            least = max(least, _ROOT_OF_SMALLEST)
         for tensor in leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.float64, torch.complex128):
                 steps = tensor.sgn().mul_(least).add_(tensor, alpha=self._size).nan_to_num_(0, 0, 0)

@@ -1,34 +1,55 @@
-"""How far each element of a result may be from the float64 replay, and how far it is.
+"""How far each element of a result may be from the float64 replay. docs/judging.md has the derivation.
 
-An element's allowance is the sum of
-- rounding: two steps of its own dtype;
-- accumulation: what a float32 accumulator loses, which grows with the root of the number of terms;
-- conditioning: a few times its spread, which is how far it moves when the inputs move by one rounding.
+An element's allowance has two parts:
+- the rounding of the result, and of the float32 arithmetic behind it, which needs no further replay;
+- the rounding of values on the way, which may be much larger than the result. That part is proportional to
+  the element's `Scale`, which is measured only for a result that fails without it.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from opscope.hooks.auditing.accuracy.pair import Pair
-from opscope.hooks.auditing.accuracy.precision import largest_finite, wide_dtype
+from opscope.hooks.auditing.accuracy.op_class import OpClass, class_of, sources_of, terms_of
+from opscope.hooks.auditing.accuracy.pair import Pair, row_sizes
+from opscope.hooks.auditing.accuracy.precision import has_exact_operands, largest_finite
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.traits import Traits
-from opscope.hooks.tensors.formats import FLOAT32_EPS, MASK_LEVEL, limits_of
+from opscope.hooks.tensors.formats import MASK_LEVEL, Limits, accumulator_eps, limits_of, sum_error
 
-_ROUNDING_STEPS = 2.0
-_HALF_STEP = 0.5 + 2**-7  # A cast may go through float32, and so round twice.
-_FEW_TERMS = 16.0
-_MOST_GROWTH = 512.0
-_SPREADS_POINTWISE = 3.0
-_SPREADS = 5.0
-_NARROW_SUMS = 4.0
-_WINOGRAD = 400.0  # cuDNN's 3 x 3 weight gradients were up to 240 eps of their neighbours off, on an H200.
+FALSE_ALARM_RATE = 1e-5
+"""The chance that a correct result is blamed. An audit of 2,000 results then errs once in 50."""
+REPLAYS = 28
+"""The most replays from which a composite's sensitivity is estimated."""
+
+_ROUNDING_RMS = 0.2125
+"""The root mean square of one rounding's relative error, in eps, over values spread evenly in logarithm."""
+_NEAREST = 0.5 + 2**-7  # In eps. A cast may go through float32, and so round twice.
+_RESULT_ULPS = 2
+"""A result may be an ulp from the nearest value, and be scaled or have a bias added after its rounding."""
+_LIBRARY_ULPS = 16
+"""The most that OpenCL allows any float32 function, such as `pow` or `erfc`."""
+_PARTIAL_ROUNDINGS = 2
+"""A 16-bit sum may round its products and the parts that it is split into, but not a running total."""
+_LONGEST_UNSPLIT = 256
+"""No kernel has a reason to split one sum of so few terms."""
+_HIDDEN_ROUNDINGS = 2
+"""How many roundings of a composite's kernel each perturbed value of its replay stands for."""
+_COORDINATE_ULPS = 4
+
+
+class Scale(NamedTuple):
+    """For each element of a pair, the size of the values whose rounding it inherits."""
+
+    rows: Array
+    moves: Sequence[Array] = ()
+    """If it is a sensitivity: how the pair's sample moved in each replay, which shows what they share."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,157 +59,117 @@ class Allowance:
     relative: float
     absolute: float
     tail: float = 0.0
-    """Absolute too, but with no direction: for results near 0 of a formula whose steps each round."""
+    """Absolute too, but with no direction: for results near 0 of a formula that rounds at 1."""
     neighbours: float = 0.0
     """Of the size of the element's row: a sum that cancels keeps the error of the sums beside it."""
-    spreads: float = 0.0
-    slack: float = 1.0
-    """Of the spread itself."""
+    of_scale: float = 0.0
+    scatter: float = 0.0
+    """Of the scale too: the root mean square that many elements' errors may have."""
+    ceiling: float = math.inf
+    """The most that the scale may excuse."""
     strict: bool = False
     """Whether a NaN or Inf of the replay must be matched."""
-    poisoned: bool = False
+    tainted: bool = False
     """Whether a NaN or Inf went in, which kernels may spread further than the replay does."""
 
     @classmethod
     def stated(cls, tolerance: Tolerance) -> Allowance:
         return cls(tolerance.rtol, tolerance.atol, strict=True)
 
-    def of(self, expected: Array, spread: Array | None) -> Array:
+    def of(self, expected: Array, scale: Array | None) -> Array:
         """The allowance of each element of some rows."""
         allowed: Array = np.abs(expected).astype(np.float64, copy=False)
         floor: Array | float = self.absolute + self.tail
         if self.neighbours:
-            sizes, ordinary = _row_sizes(allowed), None
-            if not sizes.max() < -MASK_LEVEL / expected.shape[1] ** 0.5:
-                ordinary = np.isfinite(expected) & (expected.real > MASK_LEVEL)
-                sizes = _row_sizes(allowed, ordinary)
-            floor += self.neighbours * sizes
-            if spread is not None:
-                # A few replays may by chance leave one element still. Its row tells what it could have done.
-                spread = np.maximum(spread, _row_sizes(spread, ordinary) / 2)
+            floor += self.neighbours * row_sizes(allowed, expected)
         allowed *= self.relative
         allowed += floor
-        if spread is not None:
-            allowed += self.spreads * self.slack * spread
-        return allowed
+        if scale is None:
+            return allowed
+        # Independent errors add in quadrature.
+        return np.clip(self.ceiling, allowed, np.hypot(allowed, self.of_scale * scale), out=allowed)
+
+    def wider_by(self, ulps: float, limits: Limits, elements: int) -> Allowance:
+        """With room for a further error of so many ulps of the scale, which has no direction."""
+        return replace(
+            self,
+            tail=self.tail + ulps * limits.smallest_kept,
+            of_scale=self.of_scale + ulps * limits.eps,
+            scatter=self.scatter + ulps * limits.eps / multiplier(elements),
+        )
 
 
-class Errors(NamedTuple):
-    highest: float
-    """As a multiple of the element's allowance. Infinite for a NaN or Inf that should not be there."""
-    outside: int
-    nonfinite: bool
-    """Whether there is any NaN or Inf, right or wrong."""
+def multiplier(elements: int, samples: float = math.inf) -> float:
+    """How many standard deviations no error among `elements` exceeds, but at the false-alarm rate.
+
+    The errors are taken as normal. If their deviation was estimated from `samples`, the tail is Student's.
+    """
+    exponent = 2 * math.log(2 * elements / FALSE_ALARM_RATE)
+    return math.sqrt(exponent if math.isinf(samples) else samples * math.expm1(exponent / samples))
 
 
 def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allowance:
     """For a result that rounds. `eps` is the call's working precision."""
-    limits = limits_of(pair.dtype)
+    limits, op_class = limits_of(pair.dtype), class_of(call, traits)
     assert limits
     strict = traits.pointwise and not call.backward and pair.got.dtype.kind != "c"
-    if traits.moves and not call.backward:
-        return Allowance(_HALF_STEP * limits.eps, limits.smallest_kept, strict=strict)
+    if op_class is OpClass.MOVE:
+        return Allowance(_NEAREST * limits.eps, limits.smallest_kept, strict=strict)
 
-    accumulator = min(eps, FLOAT32_EPS)
-    summed = not traits.pointwise or any(pair.got.size < array.size for array in _sources(call))
-    growth = _FEW_TERMS + (min(math.sqrt(_terms(call, pair, traits)), _MOST_GROWTH) if summed else 0)
+    accumulator, terms = accumulator_eps(eps), terms_of(call, traits, pair.got)
+    arithmetic = multiplier(pair.got.size) * sum_error(terms, eps) if terms else _LIBRARY_ULPS * accumulator
     if traits.resamples:
-        growth += 4 * max(max(array.shape, default=1) for array in (pair.got, *_sources(call)))
-    typical = 0.0 if summed else _typical(pair)
-    absolute = _ROUNDING_STEPS * limits.smallest_kept + growth * accumulator * typical
+        longest = max(max(array.shape, default=1) for array in (pair.got, *sources_of(call)))
+        arithmetic += _COORDINATE_ULPS * longest * accumulator
+    absolute = _RESULT_ULPS * limits.smallest_kept + _underflow(traits, terms, eps)
+    if not terms:
+        absolute += arithmetic * _median_size(pair)
+    tail = 0.0
     if traits.adds_one:
-        absolute += _FEW_TERMS * accumulator * _unit(call)
+        one = largest_finite(sources_of(call)[0]) if call.backward else 1.0
+        absolute += _LIBRARY_ULPS * accumulator * one
+        if not terms and op_class is OpClass.COMPOSITE:
+            tail = eps * min(one, largest_finite(pair.sample[1]))
+
+    if op_class is OpClass.SUM:
+        scatter = _ROUNDING_RMS * eps * math.sqrt(_partial_roundings(call, pair, traits, terms, eps))
+        worst = multiplier(pair.got.size) * scatter
+    else:
+        deviation = _ROUNDING_RMS * perturbation_eps(call, traits, eps) * math.sqrt(_HIDDEN_ROUNDINGS)
+        # An estimate from a few replays may be half of the truth.
+        scatter, worst = 2 * deviation, multiplier(pair.got.size, REPLAYS) * deviation
     return Allowance(
-        relative=_ROUNDING_STEPS * max(eps, limits.eps) + growth * accumulator,
+        relative=_RESULT_ULPS * max(eps, limits.eps) + arithmetic,
         absolute=absolute,
-        tail=(2 if traits.adds_one else 0.5) * eps * typical,
-        neighbours=(growth + _WINOGRAD * _may_transform(call, traits)) * accumulator if summed else 0.0,
-        spreads=(_SPREADS if summed else _SPREADS_POINTWISE) + 2 * growth * accumulator / eps,
-        slack=_NARROW_SUMS
-        if call.op in ("layer_norm", "native_layer_norm", "embedding")
-        and call.backward
-        and pair.position
-        and eps > accumulator
-        else 1,
+        tail=tail,
+        neighbours=arithmetic if terms else 0.0,
+        of_scale=worst + (_RESULT_ULPS * accumulator if op_class is OpClass.POINTWISE else arithmetic),
+        scatter=scatter + sum_error(terms, eps),
         strict=strict,
     )
 
 
-def errors_of(pair: Pair, allowance: Allowance, spread: Array | None = None) -> Errors:
-    """`spread` is in the pair's rows."""
-    got, expected = pair.rows(pair.got), pair.rows(pair.expected)
-    highest, outside, nonfinite = 0.0, 0, False
-    for block in pair.blocks():
-        allowed = allowance.of(expected[block], None if spread is None else spread[block])
-        ratios = _distance(got[block], expected[block])
-        ratios /= allowed
-        if not (top := ratios.max()) <= 1:
-            nonfinite = nonfinite or not np.isfinite(got[block]).all()
-            ratios = error_ratios(got[block], expected[block], allowed, allowance, pair.dtype)
-            top = ratios.max()
-            outside += int(np.count_nonzero(ratios > 1))
-        highest = max(highest, float(top))
-    return Errors(highest, outside, nonfinite)
+def perturbation_eps(call: OpCall, traits: Traits, eps: float) -> float:
+    """The precision of the values on a call's way. One function of exact operands works in float32."""
+    widens = class_of(call, traits) is OpClass.POINTWISE and has_exact_operands(call, eps)
+    return accumulator_eps(eps) if widens else eps
 
 
-def error_ratios(
-    got: Array, expected: Array, allowed: Array, allowance: Allowance, dtype: np.dtype[Any]
-) -> Array:
-    """Each element's error as a multiple of its allowance, with NaN and Inf given their due."""
-    limits = limits_of(dtype)
-    largest = limits.largest if limits else math.inf
-    distance = _distance(got, expected)
-    ratios = np.where(distance == 0, 0, np.minimum(distance / allowed, np.finfo(np.float64).max))
-    wide = got.astype(wide_dtype(got))
-    finite, defined = np.isfinite(wide), np.isfinite(expected)
-    too_large = np.abs(expected) + allowed > largest
-    # Most 8-bit floats have no Inf: they overflow to NaN, or stop at their largest value.
-    no_inf = dtype.itemsize == 1
-    overflows = too_large & (
-        (np.isinf(wide) & ~(wide.real * expected.real < 0)) | (no_inf & ~(np.abs(wide) < largest))
-    )
-    alike = overflows | (np.isnan(wide) & np.isnan(expected))
-    excused = np.where(defined, allowance.poisoned, not allowance.strict)
-    return np.where(alike, 0, np.where(finite & defined, ratios, np.where(excused, 0, np.inf)))
+def _partial_roundings(call: OpCall, pair: Pair, traits: Traits, terms: float, eps: float) -> int:
+    is_one_short_sum = pair.got.size == 1 and terms <= _LONGEST_UNSPLIT and not traits.scatters
+    rounds_once = is_one_short_sum and not call.backward and len(call.inputs) <= 2
+    return 0 if rounds_once and has_exact_operands(call, eps) else _PARTIAL_ROUNDINGS
 
 
-def _distance(got: Array, expected: Array) -> Array:
-    difference = got.astype(wide_dtype(expected if expected.dtype.kind == "c" else got))
-    difference -= expected
-    distance: Array = np.abs(difference, out=None if difference.dtype.kind == "c" else difference)
-    return distance
+def _underflow(traits: Traits, terms: float, eps: float) -> float:
+    """The error from terms that are too small for the accumulator."""
+    limits = limits_of("float32" if accumulator_eps(eps) > np.finfo(float).eps else "float64")
+    assert limits
+    lost = terms * limits.smallest_kept
+    return math.sqrt(lost) if traits.root_of_squares else lost
 
 
-def _row_sizes(rows: Array, chosen: Array | None = None) -> Array:
-    """The root mean square of each row, as a column. Elements that are not `chosen` count as 0."""
-    if chosen is not None:
-        rows = np.where(chosen, rows, 0)
-    sizes: Array = np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])[:, None]
-    return sizes if chosen is None else np.nan_to_num(sizes, posinf=0)
-
-
-def _may_transform(call: OpCall, traits: Traits) -> bool:
-    return traits.convolves and len(call.inputs) > 1 and call.inputs[1].shape[2:] in ((3, 3), (5, 5))
-
-
-def _sources(call: OpCall) -> list[Array]:
-    return [array for array in call.grad_outputs or () if array is not None] or call.inputs
-
-
-def _terms(call: OpCall, pair: Pair, traits: Traits) -> float:
-    """Roughly how many terms are summed into one element, at most."""
-    if traits.per_channel and call.inputs[0].ndim > 1:
-        return call.inputs[0].size / int(call.inputs[0].shape[1])
-    arrays = (*call.inputs, *_sources(call))
-    return max((max([*array.shape, array.size / pair.got.size]) for array in arrays), default=1)
-
-
-def _typical(pair: Pair) -> float:
+def _median_size(pair: Pair) -> float:
     sizes = np.abs(pair.sample[1])
     sizes = sizes[sizes < -MASK_LEVEL]
     return float(np.partition(sizes, sizes.size // 2)[sizes.size // 2]) if sizes.size else 0.0
-
-
-def _unit(call: OpCall) -> float:
-    """What the 1 in an op's formula has become in its result."""
-    return largest_finite(_sources(call)[0]) if call.backward else 1.0

@@ -8,21 +8,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from opscope.hooks.auditing.accuracy.allowance import Allowance, allowance_for, error_ratios, errors_of
-from opscope.hooks.auditing.accuracy.conditioning import Spread
-from opscope.hooks.auditing.accuracy.error_statistics import Pattern, pattern_of
+from opscope.hooks.auditing.accuracy.allowance import Allowance, Scale, allowance_for
+from opscope.hooks.auditing.accuracy.deviations import Deviation
+from opscope.hooks.auditing.accuracy.error_statistics import NO_PATTERN, Pattern, pattern_of
+from opscope.hooks.auditing.accuracy.errors import error_ratios, errors_of
+from opscope.hooks.auditing.accuracy.op_class import OpClass, class_of, terms_of
 from opscope.hooks.auditing.accuracy.pair import Pair
 from opscope.hooks.auditing.accuracy.precision import widened
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence
-from opscope.hooks.ops.call import Array, OpCall, Results
+from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.traits import Traits
 from opscope.hooks.tensors.formats import FLOAT32_EPS, limits_of
 
 HIGHEST_SCORE = 1e12
 """The score of what has no measure, such as a wrong integer or a NaN."""
 _HOPELESS = 20
+"""No further estimate of the scale brings so many allowances down to one."""
 
 
 class Criterion(ABC):
@@ -56,12 +59,16 @@ class ExactCriterion(Criterion):
 
 class _AllowanceCriterion(Criterion):
     _allowance: Allowance
-    _spread: Array | None = None
+    _scale: Scale | None = None
+
+    @property
+    def _scale_rows(self) -> Array | None:
+        return self._scale.rows if self._scale else None
 
     def fault(self, call: OpCall) -> Fault:
         pair = self.pair
         expected = pair.rows(pair.expected)
-        allowed = self._allowance.of(expected, self._spread)
+        allowed = self._allowance.of(expected, self._scale_rows)
         ratios = pair.from_rows(
             error_ratios(pair.rows(pair.got), expected, allowed, self._allowance, pair.dtype)
         )
@@ -86,31 +93,40 @@ class StatedCriterion(_AllowanceCriterion):
 
 class RoundedCriterion(_AllowanceCriterion):
     def __init__(self, pair: Pair, call: OpCall, traits: Traits, eps: float) -> None:
-        self.pair, self._eps, self._signs = pair, eps, traits.signs and not call.backward
+        self.pair, self._call, self._traits, self._eps = pair, call, traits, eps
         self._allowance = allowance_for(call, pair, traits, eps)
-        self._by_pattern = eps > FLOAT32_EPS and not (traits.moves and not call.backward)
-        self._moves: Spread | None = None
+        self._by_pattern = eps > FLOAT32_EPS and class_of(call, traits) is not OpClass.MOVE
         self._measure()
-        if math.isinf(self.score) and not self._allowance.strict and _is_poisoned(call, traits):
+        if math.isinf(self.score) and not self._allowance.strict and _is_tainted(call, traits):
             self.excuse_nonfinite()
 
     def excuse_nonfinite(self) -> None:
-        self._allowance = replace(self._allowance, poisoned=True)
+        self._allowance = replace(self._allowance, tainted=True)
         self._measure()
 
-    def learn(self, jittered: Results) -> None:
-        self._moves = self._moves or Spread(self.pair, self._signs)
-        self._moves.add(jittered)
-
-    def settle(self) -> bool:
-        """Scores again with what it has learnt, and says whether that is final."""
-        assert self._moves
-        self._spread = self._moves.rows()
+    def rescore(self, scale: Scale) -> bool:
+        """Scores again with a new estimate of the scale, and says whether a better one could change much."""
+        self._scale = scale
         self._measure()
-        replays, errors = len(self._moves.samples), self._errors
+        replays, errors = len(scale.moves), self._errors
         widespread = errors.outside > max(8, self.pair.got.size / 4) or math.isinf(errors.highest)
         hopeless = replays >= 4 and widespread and errors.highest > _HOPELESS
-        return self.score <= 1 or hopeless or (replays >= 8 and not errors.outside)
+        # A pattern rests on many elements, whose scales are right on average long before each one is.
+        return self.score > 1 and not hopeless and not (replays >= 8 and not errors.outside)
+
+    def limit(self, ceiling: float) -> None:
+        if ceiling < self._allowance.ceiling:
+            self._allowance = replace(self._allowance, ceiling=ceiling)
+            self._measure()
+
+    def allow(self, deviation: Deviation) -> bool:
+        """Allows for a deviation if it applies to this result, and says whether it then passes."""
+        pair, limits = self.pair, limits_of(self.pair.dtype)
+        if not limits or not deviation.covers(pair, terms_of(self._call, self._traits, pair.got)):
+            return False
+        self._allowance = self._allowance.wider_by(deviation.bound, limits, pair.got.size)
+        self._measure()
+        return self.score <= 1
 
     def fault(self, call: OpCall) -> Fault:
         if self._errors.outside:
@@ -130,15 +146,18 @@ class RoundedCriterion(_AllowanceCriterion):
         )
 
     def _measure(self) -> None:
-        self._errors = errors_of(self.pair, self._allowance, self._spread)
-        self._pattern = self._find_pattern() if self._by_pattern else Pattern(0.0, "")
+        self._errors = errors_of(self.pair, self._allowance, self._scale_rows)
+        self._pattern = self._find_pattern() if self._by_pattern else NO_PATTERN
         self.score, self.nonfinite = max(self._errors.highest, self._pattern.score), self._errors.nonfinite
 
     def _find_pattern(self) -> Pattern:
-        return pattern_of(self.pair, self._allowance, self._eps, self._moves.samples if self._moves else ())
+        inputs = self._call.inputs
+        is_unary = self._traits.pointwise and not self._call.backward and len(inputs) == 1
+        argument = inputs[0] if is_unary and inputs[0].shape == self.pair.got.shape else None
+        return pattern_of(self.pair, self._allowance, self._eps, self._scale, argument)
 
 
-def _is_poisoned(call: OpCall, traits: Traits) -> bool:
+def _is_tainted(call: OpCall, traits: Traits) -> bool:
     """Whether a NaN or Inf went in, other than a mask that the op is meant to take."""
     arrays = [a for a in (*call.inputs, *(call.grad_outputs or ())) if a is not None and limits_of(a.dtype)]
     masked = traits.saturates or traits.selects

@@ -6,20 +6,24 @@ small on average and have no direction, so many elements together still show it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from opscope.hooks.auditing.accuracy.allowance import Allowance
+from opscope.hooks.auditing.accuracy.allowance import Allowance, Scale, multiplier
 from opscope.hooks.auditing.accuracy.pair import Pair
 from opscope.hooks.ops.call import Array
-from opscope.hooks.tensors.formats import MASK_LEVEL, eps_of
+from opscope.hooks.tensors.formats import eps_of, is_mask
 
 _FEWEST = 8
-_BIAS_STEPS = 0.6  # A constant that is rounded to the dtype, such as a scale, is off by up to half a step.
-_SCATTER_SPREADS = 1.5
-_STANDARD_ERRORS = 4.0
+_ALL = slice(None)
+_BIAS_ULPS = 0.6  # A constant that is rounded to the dtype, such as a scale, is off by up to half an ulp.
+_LARGEST_SHARE = 4
+"""In the scatter, no element counts for more than this many units, so that none decides alone."""
+_INTERVAL = 48
+"""How many distinct inputs make up one interval of a function's domain."""
+_CLEAR_OF_TAIL = 8
+"""Results within this many tails of 0 have so few possible values that their errors are not independent."""
 _FEWEST_TRUNCATED = 48
 
 
@@ -28,60 +32,91 @@ class Pattern(NamedTuple):
     message: str
 
 
+NO_PATTERN = Pattern(0.0, "")
+
+
 class _Sample(NamedTuple):
     errors: Array
     expected: Array
-    step: Array
-    """One rounding step of each element, with what else is excused in any case."""
+    ulp: Array
+    """One ulp of each element, with what else is excused in any case."""
     noise: Array
-    """`step`, and what is excused only if it has no direction."""
-    spread: Array
+    """`ulp`, and what is excused only if it has no direction."""
+    scale: Array
     moves: list[Array]
 
 
-def pattern_of(pair: Pair, allowance: Allowance, eps: float, moves: Sequence[Array] = ()) -> Pattern:
-    """The most suspect pattern in a pair's errors. `moves` are those of its sample under jitter."""
+def pattern_of(
+    pair: Pair, allowance: Allowance, eps: float, scale: Scale | None, argument: Array | None
+) -> Pattern:
+    """The most suspect pattern in a pair's errors. `argument` is the input of a function of one variable."""
     got, expected = pair.sample
-    usable = np.isfinite(got) & np.isfinite(expected) & (expected != 0) & (expected > MASK_LEVEL)
+    if got.dtype.kind == "c" or not (np.abs(got - expected) > eps / 2 * np.abs(expected)).any():
+        return NO_PATTERN
+    usable = np.isfinite(got) & np.isfinite(expected) & (expected != 0) & ~is_mask(expected)
     # Equal values round alike, so they count once.
     chosen = np.flatnonzero(usable)[np.unique(expected[usable], return_index=True)[1]]
-    if chosen.size < _FEWEST or got.dtype.kind == "c":
-        return Pattern(0.0, "")
-    got, expected, moves = got[chosen], expected[chosen], [move[chosen] for move in moves]
+    if chosen.size < _FEWEST:
+        return NO_PATTERN
+    got, expected = got[chosen], expected[chosen]
     size = np.abs(expected)
-    step = eps * size + allowance.absolute + allowance.neighbours * np.median(size)
-    spread = np.sqrt(np.mean(np.square(moves), axis=0)) if moves else np.zeros(1)
-    if allowance.neighbours and len(moves) < 8:
-        spread = np.maximum(spread, np.median(spread))
-    sample = _Sample(got - expected, expected, step, step + allowance.tail, spread, moves)
-    patterns = [_bias(sample, pair.role == "grad_input"), _scatter(sample, allowance.slack)]
+    ulp = eps * size + allowance.absolute + allowance.neighbours * np.median(size)
+    scales = pair.sampled(pair.from_rows(scale.rows))[chosen] if scale else np.zeros(chosen.size)
+    moves = [move[chosen] for move in scale.moves] if scale else []
+    sample = _Sample(got - expected, expected, ulp, ulp + allowance.tail, scales, moves)
+    patterns = [_bias(sample, eps, pair.role == "grad_input"), _scatter(sample, allowance.scatter)]
+    if scale and not moves:
+        # Where a sum has cancelled, the rounding of its partial sums stands clear of that of its result.
+        patterns.append(_scatter(sample, allowance.scatter, allowance.scatter * scales > sample.noise))
     if eps == eps_of(pair.dtype):
         patterns.append(_truncation(sample, eps))
+    if argument is not None:
+        patterns.append(_local_bias(sample, pair.sampled(argument)[chosen], eps, allowance.tail))
     return max(patterns)
 
 
-def _bias(sample: _Sample, backward: bool) -> Pattern:
+def _bias(sample: _Sample, eps: float, backward: bool) -> Pattern:
     """Whether the results are scaled, by more than rounding the values that they share explains."""
-    errors, expected, step, noise, spread, moves = sample
-    weights = expected / (noise**2 + spread**2)
+    errors, expected, ulp, noise, scale, moves = sample
+    weights = expected / (noise**2 + (eps / 2 * scale) ** 2)
     total = weights @ expected
-    scale = weights @ errors / total
+    bias = weights @ errors / total
     # A backward formula amplifies whatever bias its saved forward results are allowed.
-    systematic = np.abs(weights) @ (np.maximum(step, 1.5 * spread) if backward else step) / total
-    chance = np.linalg.norm(weights * (errors - scale * expected)) / total
+    systematic = np.abs(weights) @ (np.maximum(ulp, eps * scale) if backward else ulp) / total
+    chance = np.linalg.norm(weights * (errors - bias * expected)) / total
     shared = np.sqrt(np.mean([(weights @ move / total) ** 2 for move in moves])) if moves else 0.0
-    limit = _BIAS_STEPS * systematic + _STANDARD_ERRORS * chance + 2 * shared
-    direction = "large" if scale > 0 else "small"
-    return Pattern(float(abs(scale) / limit), f"is {abs(scale) * 100:.3g}% too {direction} on average")
+    limit = _BIAS_ULPS * systematic + multiplier(1, errors.size - 1) * chance + 2 * shared
+    return Pattern(float(abs(bias) / limit), f"is {_too_far(bias)} on average")
 
 
-def _scatter(sample: _Sample, slack: float) -> Pattern:
+def _local_bias(sample: _Sample, arguments: Array, eps: float, tail: float) -> Pattern:
+    """Whether the results are off together in some interval of the domain, as another formula's are."""
+    errors, expected, ulp, _, scale, _ = sample
+    clear = np.flatnonzero(np.abs(expected) > _CLEAR_OF_TAIL * tail)
+    count = clear.size // _INTERVAL
+    if not count:
+        return NO_PATTERN
+    ordered = clear[np.argsort(arguments[clear])]
+    intervals = ordered[
+        np.linspace(0, clear.size - _INTERVAL, count).astype(int)[:, None] + np.arange(_INTERVAL)
+    ]
+    # Neighbouring inputs share the rounding of a constant, or of an intermediate value that barely changes.
+    systematic = np.maximum(ulp, eps / 2 * scale)
+    relative = (errors * np.sign(expected) / systematic)[intervals]
+    chance = relative.std(1) / np.sqrt(_INTERVAL)
+    scores = np.abs(relative.mean(1)) / (1 + multiplier(count) * chance)
+    worst = intervals[scores.argmax()]
+    where = f"for inputs from {arguments[worst[0]]:.3g} to {arguments[worst[-1]]:.3g}"
+    return Pattern(float(scores.max()), f"is {_too_far(np.mean(errors[worst] / expected[worst]))} {where}")
+
+
+def _scatter(sample: _Sample, of_scale: float, among: Array | slice = _ALL) -> Pattern:
     """Whether the errors are larger than rounding's on the whole, as a narrow accumulator makes them."""
-    errors, _, _, noise, spread, _ = sample
-    unit = np.maximum(noise, _SCATTER_SPREADS * slack * spread)
-    # One element's spread is known only roughly, so no element may decide alone.
-    size = np.sqrt(np.mean(np.minimum((errors / unit) ** 2, 16)))
-    score = size / (1 + _STANDARD_ERRORS / np.sqrt(2 * errors.size))
+    ratios = (sample.errors / np.maximum(sample.noise, of_scale * sample.scale))[among]
+    if ratios.size < _FEWEST:
+        return NO_PATTERN
+    size = np.sqrt(np.mean(np.minimum(ratios**2, _LARGEST_SHARE**2)))
+    score = size / (1 + multiplier(1) / np.sqrt(2 * ratios.size))
     return Pattern(float(score), "has more error throughout than rounding explains")
 
 
@@ -93,5 +128,9 @@ def _truncation(sample: _Sample, eps: float) -> Pattern:
     dropped = np.mod(np.abs(expected) / spacing, 1)
     due_up = (dropped > 0.6) & (dropped < 0.95)
     if np.count_nonzero(due_up) < _FEWEST_TRUNCATED or np.mean(np.abs(fell - dropped)[due_up] < 0.01) < 0.95:
-        return Pattern(0.0, "")
+        return NO_PATTERN
     return Pattern(2 * float(fell[due_up].max()), "is truncated toward zero instead of rounded to nearest")
+
+
+def _too_far(bias: float) -> str:
+    return f"{abs(bias) * 100:.3g}% too {'large' if bias > 0 else 'small'}"

@@ -14,7 +14,7 @@ from opscope.hooks.auditing.accuracy.precision import wide_dtype
 from opscope.hooks.auditing.results import Role, Worst
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.tensors.dtypes import numpy_dtype
-from opscope.hooks.tensors.formats import limits_of
+from opscope.hooks.tensors.formats import MASK_LEVEL, is_mask, limits_of
 from opscope.hooks.tensors.layout import memory_order
 
 _SAMPLE = 4096
@@ -31,7 +31,7 @@ class Mismatch(Exception):
     """Results differ from the replay's in more than their values."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Pair:
     role: Role
     position: int
@@ -58,7 +58,7 @@ class Pair:
         return rows.reshape([self.got.shape[axis] for axis in self._order]).transpose(np.argsort(self._order))
 
     def blocks(self) -> Iterator[slice]:
-        """Runs of `rows` that are small enough to work on quickly."""
+        """Slices of `rows` that are small enough to work on quickly."""
         step = max(1, _BLOCK // self._row_length)
         return (slice(start, start + step) for start in range(0, self.got.size // self._row_length, step))
 
@@ -92,6 +92,20 @@ class Pair:
             if length < _SHORTEST_ROW:
                 length *= self.got.shape[axis]
         return length
+
+
+def row_sizes(rows: Array, expected: Array) -> Array:
+    """The root mean square of each of some rows, as a column. Where `expected` is a mask, they count as 0."""
+
+    def sizes_of(values: Array) -> Array:
+        sizes: Array = np.sqrt(np.einsum("ij,ij->i", values, values) / values.shape[1])[:, None]
+        return sizes
+
+    sizes = sizes_of(rows)
+    if sizes.max() < -MASK_LEVEL / rows.shape[1] ** 0.5:
+        return sizes
+    ordinary = np.isfinite(expected) & ~is_mask(expected.real)
+    return np.nan_to_num(sizes_of(np.where(ordinary, rows, 0)), posinf=0)
 
 
 def given(call: OpCall, got: Results) -> Iterator[tuple[Role, int, Array]]:

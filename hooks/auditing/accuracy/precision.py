@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from opscope.hooks.ops.arguments import leaves
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.traits import Traits
 from opscope.hooks.tensors.arrays import aligned_bytes
@@ -60,6 +62,16 @@ def working_eps(call: OpCall, got: Results, traits: Traits) -> float:
     if eps == FLOAT16_EPS and call.backward and traits.engine:
         return max(eps, lowered_eps(call.precision, FLOAT16_BACKWARD))
     return max(eps, lowered_eps(call.precision, traits.engine)) if eps == FLOAT32_EPS else eps
+
+
+def has_exact_operands(call: OpCall, eps: float) -> bool:
+    """Whether a kernel that works at `eps` takes the operands as they are: none is cast to fit the others."""
+    numbers = (leaf for leaf in leaves(call.template) if type(leaf) in (int, float))
+    significand_bits = 1 - math.log2(eps)
+    return all(eps_of(array.dtype) >= eps for array in call.inputs) and all(
+        not math.isfinite(number) or (math.frexp(number)[0] * 2**significand_bits).is_integer()
+        for number in numbers
+    )
 
 
 def as_autocast(call: OpCall, traits: Traits) -> OpCall:

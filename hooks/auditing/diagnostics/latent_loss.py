@@ -10,7 +10,7 @@ from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence
 from opscope.hooks.ops.call import OpCall
 from opscope.hooks.ops.traits import Rounding, Traits
-from opscope.hooks.tensors.formats import FLOAT32_EPS, MASK_LEVEL, eps_of
+from opscope.hooks.tensors.formats import FLOAT32_EPS, eps_of, is_mask
 
 _LARGEST = 8 << 20  # Bytes. The audit holds on to such a call, and angles and variances are small.
 _CANCELLED_ULPS = 8
@@ -25,19 +25,11 @@ def latent_loss_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
         return None
     if sum(array.nbytes for array in (*call.inputs, pair.got)) > _LARGEST:
         return None
-    for rounding, rule in (
-        (Rounding.UPDATE, _stalled),
-        (Rounding.UPDATE, _undecayed),
-        (Rounding.DIFFERENCE, _cancelled),
-        (Rounding.NEAR_ONE, _one),
-        (Rounding.RAMP, _stepped),
-        (Rounding.FACTOR, _rounded),
-        (Rounding.ANGLE, _coarse),
-    ):
+    for id, (rounding, rule) in RULES.items():
         if message := rule(call, pair, traits):
             worst = pair.worst(np.nan_to_num(np.abs(widened(pair.got) - pair.expected), posinf=0))
             evidence = Evidence(call, pair.expected, np.zeros(()))
-            return Fault("lossy", message, worst, evidence=evidence, latent=rounding)
+            return Fault("lossy", message, worst, evidence=evidence, rule=id, latent=rounding)
     return None
 
 
@@ -46,7 +38,7 @@ def _stalled(call: OpCall, pair: Pair, traits: Traits) -> str:
     if not traits.adds or eps_of(pair.dtype) <= FLOAT32_EPS or call.inputs[0].shape != pair.got.shape:
         return ""
     (got, expected), start = pair.sample, pair.sampled(call.inputs[0])
-    lost = (got == start) & (np.abs(expected - start) > _EPSILON) & (start > MASK_LEVEL)
+    lost = (got == start) & (np.abs(expected - start) > _EPSILON) & ~is_mask(start)
     return (
         f"a running {pair.dtype.name} total has stopped growing: what is added is too small"
         if lost.all()
@@ -117,3 +109,14 @@ def _coarse(call: OpCall, pair: Pair, traits: Traits) -> str:
     if largest < _COARSE_ANGLE:
         return ""
     return f"{pair.dtype.name} rounds angles by {largest:.2g} radians"
+
+
+RULES = {
+    "total-stalls": (Rounding.UPDATE, _stalled),
+    "decay-vanishes": (Rounding.UPDATE, _undecayed),
+    "cancellation": (Rounding.DIFFERENCE, _cancelled),
+    "lost-beside-one": (Rounding.NEAR_ONE, _one),
+    "ramp-merges": (Rounding.RAMP, _stepped),
+    "frequencies-rounded": (Rounding.FACTOR, _rounded),
+    "angles-rounded": (Rounding.ANGLE, _coarse),
+}

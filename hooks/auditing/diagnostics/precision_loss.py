@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from opscope.hooks.auditing.accuracy.pair import Pair
@@ -12,11 +10,12 @@ from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.traits import Traits
-from opscope.hooks.tensors.formats import FLOAT32_EPS, MASK_LEVEL, eps_of, limits_of
+from opscope.hooks.tensors.formats import FLOAT32_EPS, eps_of, is_mask, limits_of
 
 Lost = tuple[str, Array]
 """What was lost, and how much at each element."""
 
+UNDERFLOW = "underflow"
 _FEWEST = 8
 _ORDINARY = 0.01
 """Beside a value this large, those that underflow are too small to matter, as in a peaked softmax."""
@@ -25,15 +24,11 @@ _ORDINARY = 0.01
 def precision_loss_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
     if "c" in (pair.dtype.kind, pair.expected.dtype.kind) or pair.dtype.kind == "b":
         return None
-    rules: tuple[Callable[[OpCall, Pair, Traits], Lost | None], ...]
-    if limits_of(pair.dtype):
-        rules = _flushed, _merged, _promoted, _collapsed, _absorbed, _saturated
-    else:
-        rules = _wrapped, _truncated
-    for rule in rules:
+    for id, rule in (FLOAT_RULES if limits_of(pair.dtype) else INTEGER_RULES).items():
         if lost := rule(call, pair, traits):
             worst = pair.worst(np.nan_to_num(lost[1], nan=-1, posinf=-1))
-            return Fault("lossy", lost[0], worst, evidence=Evidence(call, pair.expected, np.zeros(())))
+            evidence = Evidence(call, pair.expected, np.zeros(()))
+            return Fault("lossy", lost[0], worst, evidence=evidence, rule=id)
     return None
 
 
@@ -67,7 +62,7 @@ def _merged(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     if not all(_counts_something(array) for array in _read(call, traits)) or not _whole(pair.expected):
         return None
     got = widened(pair.got)
-    kept = np.isfinite(got) & (pair.expected > MASK_LEVEL)
+    kept = np.isfinite(got) & ~is_mask(pair.expected)
     if (got == pair.expected)[kept].all():
         return None
     before, after = np.unique(pair.expected[kept]), np.unique(got[kept])
@@ -85,7 +80,7 @@ def _promoted(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     if call.backward or not traits.promotes or eps_of(pair.dtype) <= FLOAT32_EPS:
         return None
     for position, array in enumerate(call.inputs):
-        before = np.unique(array[array > MASK_LEVEL]) if array.dtype.kind in "iu" else np.zeros(0)
+        before = np.unique(array[~is_mask(array)]) if array.dtype.kind in "iu" else np.zeros(0)
         after = np.unique(before.astype(pair.dtype).astype(np.float64))
         if before.size - after.size >= _FEWEST:
             message = (
@@ -106,7 +101,7 @@ def _collapsed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
         message = f"values just below 1, such as decay rates, become exactly 1 in {dtype}"
         return message, np.where(pair.got == 1, 1 - pair.expected, 0)
     if (
-        not (low >= 16 or MASK_LEVEL < low <= high <= -16)
+        not (low >= 16 or (high <= -16 and not is_mask(low)))
         or not np.std(got - expected) > np.std(expected) / 5
     ):
         return None
@@ -125,7 +120,7 @@ def _absorbed(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     if before.shape != pair.got.shape or before.dtype != pair.dtype:
         return None
     (got, expected), start = pair.sample, pair.sampled(before)
-    updated = (expected != start) & (start > MASK_LEVEL)
+    updated = (expected != start) & ~is_mask(start)
     # A small branch beside a residual stream is ordinary. Weights and running totals are written in place.
     share = 0.97 if any(call.requires_grad[1:]) else 0.5 if call.changes else 0.75
     if np.count_nonzero(updated) < _FEWEST or (lost := np.mean((got == start)[updated])) <= share:
@@ -168,6 +163,17 @@ def _truncated(call: OpCall, pair: Pair, traits: Traits) -> Lost | None:
     if not traits.casts or pair.got.itemsize > 1 or pair.got.any() or np.unique(pair.expected).size < _FEWEST:
         return None
     return f"every value is a fraction, and becomes 0 in {pair.dtype.name}", np.abs(pair.expected)
+
+
+FLOAT_RULES = {
+    UNDERFLOW: _flushed,
+    "integers-merge": _merged,
+    "promoted-integers-merge": _promoted,
+    "close-values-merge": _collapsed,
+    "update-vanishes": _absorbed,
+    "float8-clips": _saturated,
+}
+INTEGER_RULES = {"integers-wrap": _wrapped, "fractions-vanish": _truncated}
 
 
 def _most(chosen: Array, among: Array, fewest: int) -> bool:

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+from opscope.hooks.auditing.accuracy.deviations import Deviation
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.graph_judge import judge_graph
@@ -54,13 +55,14 @@ def _judged(
     function: bytes | None,
     tolerances: Sequence[Tolerance | None],
     traits: Traits | None,
+    deviations: Sequence[Deviation],
 ) -> Judgement:
     try:
         reference = _load(function) if function else None
         if isinstance(reference, GraphReplay):
             judgement = judge_graph(call, got, reference)
         else:
-            judgement = judge(call, got, reference, tolerances, traits)
+            judgement = judge(call, got, reference, tolerances, traits, deviations)
     except NoReference as error:
         judgement = Judgement(reason=error.reason, detail=error.detail)
     except Exception as error:  # One op that cannot be judged must not end the audit.

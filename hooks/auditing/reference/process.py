@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from opscope.hooks.auditing.accuracy.deviations import deviations_for
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.judgement import Judgement
@@ -68,7 +69,9 @@ class Reference:
                 self._ran_user_code |= (
                     function.has_user_code if isinstance(function, GraphReplay) else bool(pickled)
                 )
-                judgement: Judgement = channel.ask((call, got, pickled, tolerances, traits))
+                judgement: Judgement = channel.ask(
+                    (call, got, pickled, tolerances, traits, deviations_for(call))
+                )
             except (EOFError, ConnectionError):
                 return Judgement(reason=REFERENCE_LOST, detail=f"its process {_ending(self.stop())}")
             except BaseException as error:

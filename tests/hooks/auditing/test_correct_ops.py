@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from opscope.hooks import wrap_primitive
+
 
 @pytest.fixture(scope="module")
 def device(each_device):
@@ -122,3 +124,15 @@ def test_a_mixture_of_experts_product_is_checked(audit):
 
     report = audit(step)
     assert (report.findings, report.unchecked) == ([], [])
+
+
+def test_a_users_op_is_not_judged_by_the_row_of_the_builtin_that_it_is_named_like(audit):
+    def pool(rows, ids, weights):
+        return (rows[ids] * weights).sum(1)
+
+    def step():
+        gather = wrap_primitive(pool, "gather", reference=pool)
+        pooled = gather(torch.randn(50, 16), torch.randint(50, (8, 6)), torch.rand(8, 6, 1))
+        wrap_primitive(lambda x: x.exp() * 1.0001, "interpolate", reference=torch.exp)(pooled / 4)
+
+    assert [finding.op for finding in audit(step).findings] == ["interpolate"]

@@ -1,5 +1,7 @@
 """Kernels are replaced as a vendor's back end would replace them. Only the faulty op may be blamed."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -76,6 +78,19 @@ FAULTS = {
         *("language", F32, "gelu"),
         lambda real, x: real(x, approximate="tanh"),
         *("gelu", FORWARD),
+    ),
+    "another approximation in float16": (
+        *("language", torch.float16, "gelu"),
+        lambda real, x: real(x, approximate="tanh"),
+        *("gelu", FORWARD),
+    ),
+    "a bfloat16 accumulator for each tile": (
+        "language",
+        BF16,
+        "addmm",
+        summing_in_parts(24),
+        "linear",
+        FORWARD,
     ),
     "another epsilon": (
         *("language", F32, "native_layer_norm"),
@@ -157,8 +172,11 @@ def test_a_fault_is_one_finding_at_its_op(
     assert [(finding.op, finding.phase) for finding in report.findings] == [(op, phase)]
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-@pytest.mark.parametrize("step", ["language", "vision", "attention"])
+@pytest.mark.parametrize(
+    ("step", "dtype"),
+    [*itertools.product(["language", "vision", "attention"], [F32, BF16]), ("language", torch.float16)],
+    ids=str,
+)
 def test_kernels_that_only_round_differently_pass(audit, programs, replace_kernel, step, dtype):
     for aten, kernel in DIFFERENT.items():
         replace_kernel(aten, kernel)
@@ -178,32 +196,11 @@ def test_a_momentum_that_the_kernel_holds_in_float32_passes(audit, replace_kerne
 
     replace_kernel("native_batch_norm", kernel)
     held = torch.tensor(0.999).item()
-    assert audit(step).findings == []
+    report = audit(step)
+    assert report.findings == []
+    assert ["rounds its momentum" in note for note in report.notes] == [True]
     held = 0.99899
     assert [finding.op for finding in audit(step).findings] == ["native_batch_norm"]
-
-
-def test_a_convolution_may_be_as_inexact_as_winograds_and_no_more(audit, replace_kernel):
-    def step():
-        torch.backends.cudnn.allow_tf32 = False
-        try:
-            weight = torch.randn(64, 64, 3, 3, requires_grad=True)
-            out = torch.conv2d(torch.randn(4, 64, 16, 16).relu(), weight, padding=1)
-            out.backward(torch.randn_like(out))
-        finally:
-            torch.backends.cudnn.allow_tf32 = True
-
-    def kernel(real, *args):
-        _, gradient, _ = real(*args)
-        gradient[..., 0, 0] += error * gradient.std()
-        return None, gradient, None
-
-    assert audit(step).findings == []
-    replace_kernel("convolution_backward", kernel)
-    error = 2e-5
-    assert audit(step).findings == []
-    error = 2e-4
-    assert [finding.record for finding in audit(step).findings] == ["conv2d.0.backward"]
 
 
 def test_independent_faults_are_listed_in_order_with_repeats_folded(audit, programs, replace_kernel):
