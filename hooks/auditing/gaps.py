@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from opscope.hooks.frameworks.replayer import NO_KERNEL, OPAQUE, REFERENCE_FAILED
+from opscope.hooks.frameworks.replayer import NO_KERNEL, NOT_REPEATABLE, OPAQUE, REFERENCE_FAILED
 from opscope.hooks.ops.traits import GRADIENT_SCALING, NOT_UNIQUE, RANDOM, STORAGE_VIEW, UNINITIALISED
 
 RAISED = "it raised"
 COLLECTIVE = "collective"
 EARLIER_STEP = "its forward pass was in an earlier step"
+ON_PURPOSE = "its gradient differs on purpose"
+TOO_NOISY = "its forward is too noisy for finite differences"
 UNREADABLE = "a tensor has no dense values"
 RANDOM_INSIDE = "it draws random numbers as it computes"
 UNUSED_RANDOM = "random, and never used"
@@ -18,7 +20,7 @@ ILL_CONDITIONED = "rounding alone can make its graph fail"
 INPUTS_LOST = "its inputs could not be kept"
 REFERENCE_LOST = "the reference process was lost"
 
-NOTHING_TO_JUDGE = frozenset({RANDOM, UNUSED_RANDOM, UNINITIALISED, STORAGE_VIEW, RAISED})
+NOTHING_TO_JUDGE = frozenset({RANDOM, UNUSED_RANDOM, UNINITIALISED, STORAGE_VIEW, RAISED, ON_PURPOSE})
 """Such a record computes nothing that could be right or wrong, so it leaves a report complete."""
 
 LOST = frozenset({INPUTS_LOST, REFERENCE_LOST})
@@ -28,6 +30,8 @@ _GIVE_A_REFERENCE = "Name a plain version with --reference OP=MODULE:FUNCTION, o
 ADVICE = {
     OPAQUE: _GIVE_A_REFERENCE,
     NO_KERNEL: _GIVE_A_REFERENCE,
+    NOT_REPEATABLE: _GIVE_A_REFERENCE,
+    TOO_NOISY: f"Audit it in float32. Or: {_GIVE_A_REFERENCE}",
     WHOLE_MODULE: "Audit at the level of ops, or give a reference under the name of the module's class",
     REFERENCE_FAILED: "It needs a reference that takes the op's own arguments, as float64 tensors on the CPU",
     RANDOM_INSIDE: "Turn its dropout off for the audit",

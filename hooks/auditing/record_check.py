@@ -10,6 +10,7 @@ from opscope.hooks.auditing.accuracy.pair import paired
 from opscope.hooks.auditing.diagnostics.nonfinite_origin import nonfinite_origin_in
 from opscope.hooks.auditing.gaps import INPUTS_LOST, RAISED, RANDOM_INSIDE, UNREADABLE
 from opscope.hooks.auditing.judgement import Fault, Judgement
+from opscope.hooks.auditing.opinions.opinion import Opinion
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.results import Evidence, Finding, source_around
 from opscope.hooks.auditing.saved_inputs import SavedInput, SavedInputs
@@ -47,6 +48,8 @@ class Forward:
     region: RegionCall | None = None
     twin: Twin | None = None
     """Of that region, or the one that this call is part of."""
+    opinion: Opinion | None = None
+    """What judges it in place of a replay."""
     used: bool = False
     """Whether it has had a backward pass."""
 
@@ -141,6 +144,8 @@ class RecordCheck:
         call, got, traits = self.call, self._got, self._forward.traits
         if traits.skip == STORAGE_VIEW and call.backward:  # Unlike the view, its backward computes.
             return Judgement(reason=OUTSIDE_INPUTS)
+        if self._forward.opinion and (second := self._forward.opinion.on(call, got)):
+            return second
         if traits.skip:
             return Judgement(reason=traits.skip)
         replayer = adapter(call.framework, Replayer)

@@ -15,6 +15,7 @@ from typing import Any
 from opscope.hooks.auditing.compiled.regions import Regions, TwinCheck
 from opscope.hooks.auditing.findings_log import FindingsLog
 from opscope.hooks.auditing.gaps import COLLECTIVE, EARLIER_STEP, WHOLE_MODULE
+from opscope.hooks.auditing.opinions.selection import Selection
 from opscope.hooks.auditing.record_check import Forward, RecordCheck, Twin, call_of, shapes_of
 from opscope.hooks.auditing.results import Verdict
 from opscope.hooks.auditing.saved_inputs import SavedInputs
@@ -50,6 +51,7 @@ class AuditSink(Sink):
         self._regions = Regions(log, saved_inputs)
         self._twin: Twin | None = None  # That of the region whose forward pass is running.
         self._underflows = Underflows()
+        self._opinions = Selection(log.note)
         self._forwards: dict[int | None, Forward] = {}
         self._released: deque[int | None] = deque()
         self._step = 0
@@ -62,6 +64,9 @@ class AuditSink(Sink):
     def before(self, record: Record) -> None:
         if record.kind == COMPILED and record.phase == FORWARD:
             self._twin = Twin()
+        self._opinions.before(record)
+        if (forward := self._forwards.get(record.forward_id)) and forward.opinion:
+            forward.opinion.before_backward()
         self._log.flush(record)
 
     def release(self, forward_id: int) -> None:
@@ -113,6 +118,8 @@ class AuditSink(Sink):
             forward.region, self._twin = live.function, None
         elif forward.twin and reference:
             forward.twin.references[record.function] = reference
+        opinion = self._opinions.opinion_on(record, live, call, traits)
+        forward.opinion = None if reference else opinion
         if record.differentiable and BACKWARD in self._phases:
             values = [
                 (entry.content_id, value) for entry in record.inputs if (value := entry.value) is not None

@@ -11,8 +11,18 @@ from opscope.hooks.frameworks.registry import Part
 from opscope.hooks.ops.call import OpCall, Results
 from opscope.hooks.ops.traits import RANDOM, Traits, traits_of
 
-__all__ = ["NO_KERNEL", "OPAQUE", "RANDOM", "REFERENCE_FAILED", "NoReference", "Replayer", "named"]
+__all__ = [
+    "NOT_REPEATABLE",
+    "NO_KERNEL",
+    "OPAQUE",
+    "RANDOM",
+    "REFERENCE_FAILED",
+    "NoReference",
+    "Replayer",
+    "named",
+]
 
+NOT_REPEATABLE = "its forward cannot be run again"
 NO_KERNEL = "no float64 kernel"
 OPAQUE = "custom op with no reference"
 REFERENCE_FAILED = "the reference failed"

@@ -15,17 +15,19 @@ _ROOT_OF_SMALLEST = torch.finfo(torch.float32).tiny ** 0.5
 """The square of anything smaller underflows in a float32 accumulator."""
 
 
-class _Mode(TorchDispatchMode):
+class PlainMode(TorchDispatchMode):
+    """A dispatch mode that is never compiled."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled in the reference process, and importing the compiler takes seconds."""
+        """Importing the compiler, to have it skip this mode, takes seconds."""
         return False
 
 
-class Noise(_Mode):
+class Noise(PlainMode):
     """Moves each result of each ATen op up or down by `size` of itself, as rounding could."""
 
     def __init__(self, size: float, underflows: bool) -> None:
@@ -50,7 +52,7 @@ class Noise(_Mode):
         return result
 
 
-class WithoutProducts(_Mode):
+class WithoutProducts(PlainMode):
     """Leaves a matrix product uncomputed, for a backward pass that needs only its inputs."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -14,7 +14,7 @@ import torch
 from opscope.hooks.adapters.torch.replay_modes import NOISE_SOURCE, Noise, WithoutProducts
 from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
 from opscope.hooks.frameworks.replayer import NO_KERNEL, OPAQUE, RANDOM, NoReference, Replayer, named
-from opscope.hooks.ops.arguments import Constant, Opaque, fill, leaves
+from opscope.hooks.ops.arguments import Constant, Opaque, TensorSlot, fill, leaves
 from opscope.hooks.ops.call import OpCall, Results
 from opscope.hooks.ops.traits import Traits, traits_of
 
@@ -76,7 +76,7 @@ class TorchReplayer(Replayer):
         return _with_dropout(call, NO_DROPOUT) if _dropout(call) else None
 
     def rerun(self, call: OpCall, device: str) -> Results:
-        with _as_recorded(call, torch.device(device)):
+        with as_recorded(call, torch.device(device)):
             return _run(self.resolve(call), call, device, wide=False)
 
 
@@ -128,7 +128,7 @@ def _forward(
         return value
 
     tensors = [tensors[call.repeats.get(position, position)] for position in range(len(tensors))]
-    args, kwargs = fill(call.template, tensors, resolve)
+    args, kwargs = fill(call.template, _without_aliases(call, tensors), resolve)
     if kwargs.get("device") is not None:
         kwargs["device"] = device
     if function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | int):
@@ -140,6 +140,17 @@ def _forward(
     returned = [leaf for leaf in leaves(function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
     changed = {position: tensors[position] for position in call.changes}
     return returned or list(changed.values()), changed
+
+
+def _without_aliases(call: OpCall, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Gives an operand that is also the destination a copy, or the replay would overwrite it as it reads."""
+    args, kwargs = call.template
+    destination = kwargs.get("out") or (args[0] if args else None)
+    if not (call.builtin and call.repeats and call.changes):
+        return tensors
+    written = {slot.index for slot in leaves(destination) if isinstance(slot, TensorSlot)}
+    aliases = {id(tensors[position]) for position in written} & {id(tensors[n]) for n in call.changes}
+    return [t.clone() if id(t) in aliases and n not in written else t for n, t in enumerate(tensors)]
 
 
 def _grouped_mm(
@@ -191,7 +202,7 @@ def _with_dropout(call: OpCall, probability: float) -> OpCall:
 
 
 @contextlib.contextmanager
-def _as_recorded(call: OpCall, device: torch.device) -> Iterator[None]:
+def as_recorded(call: OpCall, device: torch.device) -> Iterator[None]:
     """The recorded call's autocast, and nothing else of the program's state. The random state is put back."""
     lowered = call.precision.get("autocast")
     devices = [device] if hasattr(torch.get_device_module(device), "get_rng_state") else []

@@ -11,14 +11,15 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from opscope.hooks.auditing.accuracy.deviations import Deviation
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.graph_judge import judge_graph
 from opscope.hooks.auditing.heap import return_free_memory
-from opscope.hooks.auditing.judge import judge
 from opscope.hooks.auditing.judgement import Judgement
+from opscope.hooks.auditing.opinions.review import Review
 from opscope.hooks.auditing.reference.pipe import Channel
 from opscope.hooks.auditing.results import Evidence
 from opscope.hooks.frameworks.graphs import GraphReplay
@@ -29,7 +30,8 @@ from opscope.hooks.ops.traits import Traits
 
 _LARGEST_EVIDENCE = 256 << 20
 _OUT_OF_MEMORY = re.compile(r"MemoryError|allocate memory|bad_alloc")  # Each allocator has its own words.
-_load = functools.lru_cache(maxsize=64)(pickle.loads)
+_LARGEST_CACHED = 1 << 20
+_load_once = functools.lru_cache(maxsize=64)(pickle.loads)
 
 
 def main(connection: str, memory: str, *frameworks: str) -> None:
@@ -41,15 +43,18 @@ def main(connection: str, memory: str, *frameworks: str) -> None:
             break
         with contextlib.suppress(ImportError):  # Each call that needs it will say so.
             adapter(framework, Replayer)
+    review = Review()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = channel.take_request()
             if request is None:  # During an audit, this process is set to keep what it frees.
                 return_free_memory()
-            channel.answer(request and _judged(*request))
+                review = Review()
+            channel.answer(request and _judged(review, *request))
 
 
 def _judged(
+    review: Review,
     call: OpCall,
     got: Results,
     function: bytes | None,
@@ -62,7 +67,7 @@ def _judged(
         if isinstance(reference, GraphReplay):
             judgement = judge_graph(call, got, reference)
         else:
-            judgement = judge(call, got, reference, tolerances, traits, deviations)
+            judgement = review.judge(call, got, reference, tolerances, traits, deviations)
     except NoReference as error:
         judgement = Judgement(reason=error.reason, detail=error.detail)
     except Exception as error:  # One op that cannot be judged must not end the audit.
@@ -70,6 +75,11 @@ def _judged(
     if judgement.reason == REFERENCE_FAILED and _OUT_OF_MEMORY.search(judgement.detail):
         return replace(judgement, reason=REFERENCE_LOST)
     return judgement.with_evidence(_to_send)
+
+
+def _load(pickled: bytes) -> Any:
+    """A large pickle holds tensors, which the cache would keep."""
+    return (_load_once if len(pickled) <= _LARGEST_CACHED else pickle.loads)(pickled)
 
 
 def _to_send(evidence: Evidence) -> Evidence | None:

@@ -37,6 +37,8 @@ _ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
 }
 
+_ADAPTERS = "opscope.hooks.adapters."  # Their tapes and shipped references leave nothing behind.
+
 
 class Reference:
     def __init__(self) -> None:
@@ -66,9 +68,7 @@ class Reference:
                 return Judgement(reason=REFERENCE_FAILED, detail=detail)
             try:
                 channel = self._start()
-                self._ran_user_code |= (
-                    function.has_user_code if isinstance(function, GraphReplay) else bool(pickled)
-                )
+                self._ran_user_code |= _has_user_code(function)
                 judgement: Judgement = channel.ask(
                     (call, got, pickled, tolerances, traits, deviations_for(call))
                 )
@@ -118,6 +118,12 @@ class Reference:
             self.stop()
         self._running = self._running or _spawn()
         return self._running[1]
+
+
+def _has_user_code(function: object) -> bool:
+    if isinstance(function, GraphReplay):
+        return function.has_user_code
+    return function is not None and not str(getattr(function, "__module__", "")).startswith(_ADAPTERS)
 
 
 def _spawn() -> tuple[subprocess.Popen[bytes], Channel]:

@@ -38,7 +38,7 @@ def through_many_ops(dtype):
 def test_correct_kernels_pass_and_are_all_checked(audit, dtype):
     report = audit(through_many_ops, dtype)
     assert [finding for finding in report.findings if finding.kind == "wrong"] == []
-    assert {unchecked.op for unchecked in report.unchecked} - {"empty"} == {"randn", "randn_like"}
+    assert {unchecked.op for unchecked in report.unchecked} <= {"empty", "randn_like"}
 
 
 def test_a_kernels_workspace_may_have_any_shape(audit, replace_kernel):

@@ -54,7 +54,7 @@ def test_a_custom_ops_backward_is_judged_by_its_references(audit):
     def step():
         Cube.apply(torch.randn(16, requires_grad=True)).sum().backward()
 
-    assert {u.record for u in audit(step).unchecked} >= {"Cube.0.forward", "Cube.0.backward"}
+    assert "Cube.0.forward" in {unchecked.record for unchecked in audit(step).unchecked}
     assert [f.record for f in audit(step, references={"Cube": lambda x: x**3}).findings] == [
         "Cube.0.backward"
     ]

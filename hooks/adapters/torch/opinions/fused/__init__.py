@@ -1,0 +1,1 @@
+"""References for fused ops of other packages, written from their documented maths."""
