@@ -197,8 +197,8 @@ def test_random_draws_are_no_gap_and_a_script_is_one_with_its_own_advice():
     with audit() as report:
         x = torch.nn.functional.dropout(torch.empty(4).normal_()).exp()
     assert str(report).splitlines() == [
-        "Nothing to judge: random (2), uninitialised memory (1)",
-        "No findings; 1 of 4 records checked on cpu",
+        "Nothing to judge: uninitialised memory (1), random (1)",
+        "No findings; 2 of 4 records checked on cpu",
     ]
     with audit() as report:
         scripted(x).exp()

@@ -100,12 +100,12 @@ def test_the_birth_of_a_nan_is_named(kit, client):
     assert found(client.audit(lambda x: (x.log() * 2).sum(), args=(x,))) == [("log.0.forward", "nonfinite")]
 
 
-def test_an_opaque_op_and_a_random_one_are_unchecked(kit, client, values):
+def test_an_opaque_op_is_unchecked_and_so_is_a_dropout_whose_law_is_not_known(kit, client, values):
     def step(x):
         return kit.functional.dropout(wrap_primitive(lambda x: x + 1, "Opaque")(x * 2), 0.5)
 
-    report = client.audit(step, args=(kit.tensor(values(4, 8)),))
-    assert {each.record: each.reason for each in report.unchecked} == {
-        "Opaque.0.forward": "custom op with no reference",
-        "dropout.0.forward": "random",
-    }
+    x = kit.tensor(values(4, 8))
+    report = client.audit(step, args=(x,))
+    reasons = {each.record: each.reason for each in report.unchecked}
+    assert reasons.pop("Opaque.0.forward") == "custom op with no reference"
+    assert reasons == ({"dropout.0.forward": "random"} if "mindspore" in type(x).__module__ else {})
