@@ -18,7 +18,7 @@ class Tape(ABC):
 
     narrow_dtypes: set[str]
     """The 16-bit floats that it made on its way."""
-    engine: Literal["", "matmul", "conv"]
+    engine: Literal["", "matmul", "conv", "rnn"]
     """As the trait, of any of its ops."""
     rounds: bool
     """Whether it quantises something that depends on an input with a gradient."""
