@@ -138,7 +138,7 @@ def _spawn() -> tuple[subprocess.Popen[bytes], Channel]:
             [
                 sys.executable,
                 "-m",
-                "opscope.hooks.auditing.reference.main",
+                "opscope.hooks.auditing.reference_main",
                 *map(str, descriptors),
                 *frameworks,
             ],
