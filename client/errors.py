@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
@@ -13,6 +14,15 @@ CLEAN = 0
 FINDINGS = 1
 USER_AT_FAULT = 2
 CLUSTER_AT_FAULT = 3
+
+_PEER_LOST = re.compile(
+    r"Dist(Network|Store)Error|Connection (closed|reset) by|remote process exited|gloo.*Broken pipe"
+)
+
+
+def lost_a_peer(error: str) -> bool:
+    """Whether a rank's error only says that another has gone. It may well come before the other's own."""
+    return bool(_PEER_LOST.search(error))
 
 
 class UsageError(Exception):

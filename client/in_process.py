@@ -11,13 +11,20 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from opscope.client.errors import lost_a_peer
+from opscope.client.exchange import Exchange
 from opscope.client.report.coverage import why_nothing_was_checked
 from opscope.client.report.report import Report
+from opscope.client.report.wording import listing
 from opscope.hooks.auditing.engine import auditing
-from opscope.hooks.auditing.findings_log import OutcomeBuilder
+from opscope.hooks.auditing.findings_log import OutcomeBuilder, Update
+from opscope.hooks.auditing.ranks.merge import merged
+from opscope.hooks.auditing.results import Outcome
 from opscope.hooks.auditing.user_references import References, check_references
 from opscope.hooks.recording.filters import Filters
 from opscope.worker.user_code.wire import named
+
+_ON_EVERY_RANK = "Run the same audit on every rank, or choose some with `ranks`"
 
 
 @contextlib.contextmanager
@@ -39,32 +46,79 @@ def audit(
 
     The arguments are those of `Client.audit`. Inside the block, and after an exception has left it, the
     report has the findings so far and is not `complete`. A block in which nothing was checked warns.
+    In a job with ranks, every rank that runs the block ends it with one report for them all.
     """
     filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
-    check_references(references := references or {})
-    functions = {op: _found(given) if isinstance(given, str) else given for op, given in references.items()}
-    builder, pid = OutcomeBuilder(), os.getpid()
-    report = Report(builder.outcome, stopped="the audit is still running")
-    try:
-        with auditing(builder.apply, filters, functions) as run:
-            yield report
-    except BaseException as error:
-        report.stopped = traceback.format_exception_only(error)[0].partition("\n")[0]
-        raise
-    finally:
-        outcome = builder.finish()
-    outcome.last_op, report.stopped = "", None
-    report.device = outcome.device = _accelerator_among(run.devices)
-    if not outcome.checked and os.getpid() == pid:
-        report.stopped = why_nothing_was_checked(outcome, filters)
-        warnings.warn(f"opscope: {report.stopped}", RuntimeWarning, stacklevel=3)
+    caller = sys._getframe(2)
+    own = OwnAudit(
+        f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}", filters, references or {}
+    )
+    del caller
+    with own.running():
+        yield own.report
+    if own.report.stopped and not own.report.checked and os.getpid() == own.pid:
+        warnings.warn(f"opscope: {own.report.stopped}", RuntimeWarning, stacklevel=3)
+
+
+class OwnAudit:
+    """In a job with ranks, its report is that of all the ranks that run an audit of this `name`."""
+
+    def __init__(self, name: str, filters: Filters, references: References) -> None:
+        check_references(references)
+        self._references = {
+            op: function_named(f) if isinstance(f, str) else f for op, f in references.items()
+        }
+        self._filters, self._builder, self._exchange = filters, OutcomeBuilder(), Exchange(name)
+        self.pid = os.getpid()
+        self.report = Report(self._builder.outcome, stopped="the audit is still running")
+        self.ranks: list[int] = []
+        """Once it has ended, those that the report covers. Empty if the process met no others."""
+
+    @contextlib.contextmanager
+    def running(self, init: str | None = None) -> Iterator[None]:
+        """`init` is the file that this process ran first, for repros."""
+        self._builder.outcome.init = init
+        stopped, devices = "", set[str]()
+        try:
+            with self._exchange.watching(), auditing(self._take, self._filters, self._references) as run:
+                devices = run.devices
+                yield
+        except BaseException as error:
+            stopped = traceback.format_exception_only(error)[0].partition("\n")[0]
+            raise
+        finally:
+            if os.getpid() == self.pid:
+                own = self._builder.finish()
+                own.device, own.last_op = _accelerator_among(devices), own.last_op if stopped else ""
+                self._conclude(own, stopped)
+
+    def _take(self, update: Update) -> None:
+        self._builder.apply(update)
+        self._exchange.show_progress()
+
+    def _conclude(self, own: Outcome, stopped: str) -> None:
+        if (membership := self._exchange.membership) is None:
+            whole = merged({0: own}, ranked=False)
+        else:
+            wanted = [rank for rank in range(membership.world_size) if self._filters.keeps_rank(rank)]
+            arrived = self._exchange.trade(own, stopped, wanted)
+            self.ranks = sorted(arrived)
+            whole = merged({rank: outcome for rank, (outcome, _) in arrived.items()})
+            if missing := [str(rank) for rank in wanted if rank not in arrived]:
+                whole.unseen[f"no audit arrived from rank {listing(missing)}"] = _ON_EVERY_RANK
+            if failed := [(rank, reason) for rank, (_, reason) in arrived.items() if reason]:
+                rank, reason = min(failed, key=lambda each: lost_a_peer(each[1]))
+                stopped, whole.last_op = f"rank {rank}: {reason}", arrived[rank][0].last_op
+        if not stopped and not whole.checked:
+            stopped = why_nothing_was_checked(whole, self._filters)
+        vars(self.report).update(vars(Report(whole, stopped=stopped or None)))
 
 
 def _accelerator_among(devices: set[str]) -> str:
     return min(devices - {"cpu"} or devices, default="")
 
 
-def _found(name: str) -> Callable[..., Any]:
+def function_named(name: str) -> Callable[..., Any]:
     """The function called `package.module.function`, `module:function` or `file.py:function`."""
     file, colon, function = name.rpartition(":")
     if not (colon and file.endswith(".py")):

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
 
+from opscope.client.cli import launcher
 from opscope.client.cli.filters import add_filter_arguments, filter_options
 from opscope.client.cli.outputs import output_path
 from opscope.client.cli.report_files import ReportFiles, add_report_arguments
 from opscope.client.cli.target import add_target_arguments, connect, require_file, target_files, target_of
+from opscope.client.errors import CLEAN, USER_AT_FAULT
+from opscope.client.request import Script
+from opscope.hooks.ranks import Rank
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_target_arguments(parser)
+    add_target_arguments(parser, ranks=True)
     parser.add_argument(
         "--reference",
         metavar="OP=MODULE:FUNCTION",
@@ -38,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
     for name in references.values():
         if (file := name.rpartition(":")[0]).endswith(".py"):
             require_file(file)
+    if place := launcher.own_rank(arguments):
+        return _run_as_rank(target, references, place, arguments)
     files = ReportFiles(arguments, target_files(arguments), arguments.repro)
     with connect(arguments) as client:
         with files.keeping_findings(), progress("auditing") as show:
@@ -52,6 +60,35 @@ def run(arguments: argparse.Namespace) -> int:
                 **filter_options(arguments),
             )
         return files.deliver(report, strict=arguments.strict)
+
+
+def _run_as_rank(
+    target: str | Script, references: dict[str, str], place: Rank, arguments: argparse.Namespace
+) -> int:
+    """The lowest rank delivers the report, and every rank exits with its status."""
+    from opscope.client.in_process import OwnAudit
+    from opscope.hooks.recording.filters import Filters
+
+    files = ReportFiles(arguments, target_files(arguments), arguments.repro)
+    filters = Filters.of(**filter_options(arguments))
+    own = OwnAudit("command", filters, references)
+    raised = False
+    try:
+        with contextlib.ExitStack() as stack:
+            launcher.run_init(arguments)
+            stack.enter_context(own.running(arguments.init and os.path.abspath(arguments.init)))
+            launcher.run_here(target)
+    except (Exception, SystemExit) as error:
+        launcher.print_error(error)
+        raised = True
+    audited = [rank for rank in own.ranks or [place.rank] if filters.keeps_rank(rank)]
+    if not own.ranks and place.world_size > 1:  # The ranks never met, so each has a report of its own.
+        files.name_for_rank(place.rank)
+    if place.rank == min(audited, default=None):
+        status = files.deliver(own.report, strict=arguments.strict)
+    else:
+        status = files.status(own.report, strict=arguments.strict) if audited else CLEAN
+    return USER_AT_FAULT if raised else status
 
 
 def _reference(text: str) -> tuple[str, str]:

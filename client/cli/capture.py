@@ -5,14 +5,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import runpy
-import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
+from opscope.client.cli import launcher
 from opscope.client.cli.console import progress
 from opscope.client.cli.filters import add_filter_arguments, filter_options
 from opscope.client.cli.outputs import check_outputs
@@ -37,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     target, path = target_of(arguments), os.path.expanduser(arguments.output)
     _check_output(path, arguments)
-    if "TORCHELASTIC_RUN_ID" in os.environ and not (arguments.address or arguments.devices or arguments.init):
-        return _run_as_rank(target, path, arguments)
+    if place := launcher.own_rank(arguments):
+        return _run_as_rank(target, rank_path(path, place.rank), place.rank, arguments)
     with connect(arguments) as client:
         try:
             with progress("capturing") as show:
@@ -68,40 +67,21 @@ def _check_output(path: str, arguments: argparse.Namespace) -> None:
     check_outputs([Path(path)], target_files(arguments))
 
 
-def _run_as_rank(target: str | Script, path: str, arguments: argparse.Namespace) -> int:
-    """torchrun has given this process its device and its peers, so the script runs here and on no worker."""
+def _run_as_rank(target: str | Script, path: str, rank: int, arguments: argparse.Namespace) -> int:
     from opscope.hooks import capture
-    from opscope.worker.execution.runner import Runner
 
-    if not isinstance(target, Script):
-        raise UsageError("under torchrun, TARGET is the script that torchrun would run")
-    rank = int(os.environ["RANK"])
-    path = rank_path(path, rank)
     wanted = arguments.ranks is None or rank in arguments.ranks
     recording = capture(tensors=arguments.tensors, path=path, **filter_options(arguments))
     trace = None
     try:
+        launcher.run_init(arguments)
         with recording if wanted else contextlib.nullcontext() as trace:
-            _run_script(target)
+            launcher.run_here(target)
     except (Exception, SystemExit) as error:
-        print(Runner.describe(error)[2], end="", file=sys.stderr)
+        launcher.print_error(error)
         _point_to(trace)
         return USER_AT_FAULT
     return CLEAN if trace is None else _conclude({path: trace})
-
-
-def _run_script(script: Script) -> None:
-    sys.argv = [script.path, *script.argv]
-    sys.path.insert(0, os.getcwd() if script.module else os.path.dirname(os.path.abspath(script.path)))
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A Python handler would not run inside a stuck collective.
-    try:
-        if script.module:
-            runpy.run_module(script.path, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(script.path), run_name="__main__")
-    except SystemExit as exit:
-        if exit.code:
-            raise
 
 
 def _point_to(trace: Trace | None) -> None:

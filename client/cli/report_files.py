@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 from opscope.client.cli.outputs import FailedWrites, check_outputs, check_repro_folder, output_path
 from opscope.client.errors import CLEAN, CLUSTER_AT_FAULT, FINDINGS, USER_AT_FAULT, OpscopeError
-from opscope.hooks.files import has_content, partial_name
+from opscope.hooks.files import has_content, is_stream, partial_name
 from opscope.hooks.printable import printable
+from opscope.hooks.ranks import rank_path
 
 if TYPE_CHECKING:
     from opscope.client.report.report import Report
@@ -77,7 +78,16 @@ class ReportFiles:
         for part in (report, *lines) if report.complete else (*lines, report):
             console().print(part)
         failed.check()
-        if report.new:
+        return self.status(report, strict=strict)
+
+    def name_for_rank(self, rank: int) -> None:
+        self._json, self._html, self._repro = (
+            path and (path if is_stream(path) else Path(rank_path(path, rank)))
+            for path in (self._json, self._html, self._repro)
+        )
+
+    def status(self, report: Report, *, strict: bool = False) -> int:
+        if (report.accept(self._accepted) if self._accepted else report).new:
             return FINDINGS
         if report.lost:
             return CLUSTER_AT_FAULT

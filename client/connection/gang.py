@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -10,17 +9,20 @@ from concurrent.futures import Future
 from opscope.broker import protocol
 from opscope.client.connection.io_loop import IoLoop
 from opscope.client.connection.pending_request import PendingRequest
-from opscope.client.errors import BrokerLost, OpscopeError, RankStopped, RemoteError, WorkerCrashed
+from opscope.client.errors import (
+    BrokerLost,
+    OpscopeError,
+    RankStopped,
+    RemoteError,
+    WorkerCrashed,
+    lost_a_peer,
+)
 from opscope.client.future import RequestFuture, RequestInfo
 from opscope.client.request import Request, RequestOptions
 from opscope.client.shipping.packing import Packed
 from opscope.client.shipping.snapshot import Snapshot
 
-# What a rank raises when another has gone. Its error may well arrive before that of the other.
-_PEER_LOST = re.compile(
-    r"^(DistNetworkError|DistStoreError)|Connection (closed|reset) by|Broken pipe|remote process exited"
-)
-_CAUSE_SECONDS = 10.0  # How long such an error waits for the one that caused it.
+_CAUSE_SECONDS = 10.0  # How long an error that only tells of a lost rank waits for that rank's own.
 
 
 class Gang:
@@ -137,7 +139,7 @@ class _RankFuture(RequestFuture):
 
 
 def _lost_a_peer(error: BaseException) -> bool:
-    return isinstance(error, RemoteError) and bool(_PEER_LOST.search(f"{error.type}: {error.message}"))
+    return isinstance(error, RemoteError) and lost_a_peer(f"{error.type}: {error.message}")
 
 
 def _remoteness(error: BaseException) -> int:

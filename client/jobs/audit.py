@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from opscope.client.errors import OpscopeError, Refused
@@ -12,7 +13,9 @@ from opscope.client.report.coverage import why_nothing_was_checked
 from opscope.client.report.report import Report
 from opscope.client.request import Request
 from opscope.client.shipping.packing import Named
+from opscope.hooks.auditing.digests import Contribution, Digest, Piece, Snapshot
 from opscope.hooks.auditing.findings_log import OutcomeBuilder, Update
+from opscope.hooks.auditing.ranks.merge import merged
 from opscope.hooks.auditing.results import Evidence, Finding, Outcome, Unchecked, Verdict, Worst
 from opscope.hooks.auditing.user_references import References, check_references
 from opscope.hooks.ops.arguments import Constant, Opaque, TensorSlot
@@ -22,12 +25,29 @@ from opscope.hooks.serialization.decoded import Fields, fields_of
 
 _CLASSES: dict[str, Callable[..., Any]] = {
     kind.__name__: kind
-    for kind in (Constant, Evidence, Finding, Opaque, OpCall, TensorSlot, Unchecked, Update, Verdict, Worst)
+    for kind in (
+        Constant,
+        Evidence,
+        Finding,
+        Opaque,
+        OpCall,
+        TensorSlot,
+        Unchecked,
+        Update,
+        Verdict,
+        Worst,
+        Contribution,
+        Digest,
+        Outcome,
+        Piece,
+        Snapshot,
+    )
 }
 
 
 def audit(
-    send: Callable[[Request], RequestFuture],
+    send: Callable[[Sequence[Request]], RequestFuture],
+    nproc: int | None,
     request: Request,
     filters: Filters,
     *,
@@ -37,25 +57,28 @@ def audit(
     """If the audit fails or is interrupted, the exception has the findings so far as `report`."""
     check_references(references)
     named = {op: Named(given) if isinstance(given, str) else given for op, given in references.items()}
-    builder = OutcomeBuilder()
+    builders = [OutcomeBuilder() for _ in range(nproc or 1)]
+    watched = next((each for rank, each in enumerate(builders) if filters.keeps_rank(rank)), None)
 
-    def take(event: Any) -> None:
+    def take(builder: OutcomeBuilder, event: Any) -> None:
         update: Update = revived(event)
         builder.apply(update)
-        if on_progress and (update.verdicts or update.activity):
+        if on_progress and (update.verdicts or update.activity) and builder is watched:
             on_progress(builder.outcome)
 
-    def outcome() -> Outcome:
-        return replace(builder.finish(), device=future.info.device if future.info else "")
+    def outcome(failed: int = 0) -> Outcome:
+        whole = merged({rank: builder.finish() for rank, builder in enumerate(builders)}, ranked=bool(nproc))
+        device = future.info.device if future.info else ""
+        return replace(whole, device=device, last_op=builders[failed].outcome.last_op)
 
-    settings = {"filters": filters.as_dict(), "references": named}
-    future = send(replace(request, settings=settings, on_event=take, on_retry=builder.clear))
+    request = replace(request, settings={"filters": filters.as_dict(), "references": named})
+    future = send([replace(request, on_event=partial(take, each), on_retry=each.clear) for each in builders])
     try:
-        misplaced = future.result()
+        misplaced = max(future.result()) if nproc else future.result()
     except (OpscopeError, KeyboardInterrupt) as error:
         future.cancel()  # No more updates come once it returns.
         stopped = str(error).partition("\n")[0] or "interrupted"
-        error.report = Report(outcome(), stopped=stopped)  # type: ignore[union-attr]
+        error.report = Report(outcome(getattr(error, "rank", None) or 0), stopped=stopped)  # type: ignore[union-attr]
         raise
 
     whole = replace(outcome(), last_op="")

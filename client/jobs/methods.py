@@ -117,7 +117,14 @@ class Jobs(ABC):
 
         filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
         request = Request("audit", target, args, kwargs or {})
-        return audit(self._send, request, filters, references=references or {}, on_progress=on_progress)
+        return audit(
+            self._send_ranks,
+            self._nproc,
+            request,
+            filters,
+            references=references or {},
+            on_progress=on_progress,
+        )
 
     def submit_case(self, case: Case, table: str, options: Options) -> RequestFuture:
         """For `opscope test`: sends one case of the file `table`. It is not part of the public interface."""

@@ -42,6 +42,8 @@ def finding_form(finding: Finding, known: bool) -> dict[str, Any]:
         "excess": finding.excess,
         "repeats": [_place(repeat) for repeat in finding.repeats],
         **{key: getattr(finding, key) for key in _OF_COMPILED_CODE if finding.lines},
+        **({} if finding.rank is None else {"rank": finding.rank}),
+        **({"ranks": finding.ranks} if finding.ranks else {}),
     }
 
 

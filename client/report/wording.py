@@ -110,6 +110,12 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
     if finding.kernels:
         rows.append(("kernel", listing(finding.kernels)))
     rows += [("fixed by", remedy) for remedy in finding.remedies]
+    if len(finding.ranks) > 1:
+        rows.append(
+            ("ranks", f"{listing([*map(str, finding.ranks)], most=8)}; shown for rank {finding.rank}")
+        )
+    elif finding.ranks:
+        rows.append(("rank", f"{finding.rank} only"))
     if repeats := finding.repeats:
         rows.append(("repeats", f"{len(repeats):,}: {listing([title(each) for each in repeats], most=2)}"))
     return rows

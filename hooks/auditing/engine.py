@@ -13,9 +13,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opscope.hooks.auditing.findings_log import FindingsLog, Update
+from opscope.hooks.auditing.ranks.sink import RankSink
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.saved_inputs import SavedInputs
-from opscope.hooks.auditing.sink import AuditSink
 from opscope.hooks.auditing.unsupported import watching_unsupported
 from opscope.hooks.frameworks.tensors import tensors_of
 from opscope.hooks.ops.arguments import leaves
@@ -43,7 +43,7 @@ def auditing(
 ) -> Iterator[Run]:
     """Judges each op that this thread runs inside the block. The last update comes as it ends, by any way."""
     saved_inputs, log, pid = SavedInputs(_memory_budget()), FindingsLog(emit), os.getpid()
-    sink = AuditSink(log, saved_inputs, references, filters.phases)
+    sink = RankSink(log, saved_inputs, references, filters.phases)
     run = Run(devices=sink.devices)
     if filters.keeps_phase(BACKWARD):  # A backward record is judged from its forward one's inputs.
         filters = replace(filters, phases=None)
@@ -52,6 +52,7 @@ def auditing(
     try:
         with watching_unsupported(log), Recorder(sink, filters):
             yield run
+            sink.snapshots.finish()
         for key in sink.unused_references:
             log.note(f"No op named {key!r} ran, so its reference was not used.")
     finally:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
+from opscope.hooks.auditing.digests import Contribution, Snapshot
 from opscope.hooks.auditing.results import Finding, Outcome, Unchecked, Verdict
 from opscope.hooks.ops.record import Record
 
@@ -32,6 +33,8 @@ class Update:
     last_op: str = ""
     activity: str | None = None
     init: str | None = None
+    contributions: list[Contribution] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)
 
 
 class FindingsLog:
@@ -42,11 +45,12 @@ class FindingsLog:
         self._standing: dict[int, bool] = {}  # Whether each is marginal.
         self._folded: dict[Hashable, int] = {}
         self._notes: set[str] = set()
-        self.checked = 0
+        self.checked = self.verdicts = 0
 
     def verdict(self, record: Record, score: float | None, reason: str = "", detail: str = "") -> Verdict:
         verdict = Verdict.at(record, score)
         self._update.verdicts.append(verdict)
+        self.verdicts += 1
         if score is None:
             self._update.unchecked.append(Unchecked(record.name, record.op, reason, detail))
         else:
@@ -61,6 +65,12 @@ class FindingsLog:
     def unseen(self, what: str, advice: str) -> None:
         self.note(what)
         self._update.unseen[what] = advice
+
+    def contribution(self, contribution: Contribution) -> None:
+        self._update.contributions.append(contribution)
+
+    def snapshot(self, snapshot: Snapshot) -> None:
+        self._update.snapshots.append(snapshot)
 
     def fold(self, key: Hashable, verdict: Verdict, finding: Callable[[], Finding]) -> int:
         """Reports a finding the first time that `key` is met, and a repeat afterwards. Gives its number."""
@@ -118,6 +128,8 @@ class OutcomeBuilder:
         outcome.unchecked += update.unchecked
         outcome.notes += update.notes
         outcome.unseen |= update.unseen
+        outcome.contributions += update.contributions
+        outcome.snapshots += update.snapshots
         outcome.last_op = update.last_op or outcome.last_op
         outcome.init = update.init or outcome.init
         if update.activity is not None:

@@ -7,6 +7,8 @@ from opscope.hooks.ops.traits import GRADIENT_SCALING, NOT_UNIQUE, RANDOM, STORA
 
 RAISED = "it raised"
 COLLECTIVE = "collective"
+BY_ITS_OPS = "judged by the ops inside"
+ON_SHARDS = "its result on this rank does not follow from this rank's shards"
 EARLIER_STEP = "its forward pass was in an earlier step"
 ON_PURPOSE = "its gradient differs on purpose"
 TOO_NOISY = "its forward is too noisy for finite differences"
@@ -20,7 +22,9 @@ ILL_CONDITIONED = "rounding alone can make its graph fail"
 INPUTS_LOST = "its inputs could not be kept"
 REFERENCE_LOST = "the reference process was lost"
 
-NOTHING_TO_JUDGE = frozenset({RANDOM, UNUSED_RANDOM, UNINITIALISED, STORAGE_VIEW, RAISED, ON_PURPOSE})
+NOTHING_TO_JUDGE = frozenset(
+    {RANDOM, UNUSED_RANDOM, UNINITIALISED, STORAGE_VIEW, RAISED, ON_PURPOSE, BY_ITS_OPS}
+)
 """Such a record computes nothing that could be right or wrong, so it leaves a report complete."""
 
 LOST = frozenset({INPUTS_LOST, REFERENCE_LOST})
@@ -38,7 +42,8 @@ ADVICE = {
     GRADIENT_SCALING: "The scaler's kernels have no float64 form. Disable it for a complete audit",
     NOT_UNIQUE: "It differs from the replay and may be right too. Check it by what it must satisfy",
     EARLIER_STEP: "Only the inputs of the current step are kept. End a step after its last backward pass",
-    COLLECTIVE: "A collective needs its peers, so it is never replayed. Compare captures of two runs",
+    COLLECTIVE: "A collective is judged when all of its ranks audit it. A send or a receive never is",
+    ON_SHARDS: "Redistribute its inputs before the op, or audit the model in one process",
     INPUTS_LOST: "Make room, set TMPDIR or raise OPSCOPE_AUDIT_MEMORY_MIB, and run again",
     REFERENCE_LOST: "Check the host's free memory and limits, and run again",
 }

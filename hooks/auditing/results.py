@@ -8,11 +8,12 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from opscope.hooks.auditing.digests import Contribution, Snapshot
 from opscope.hooks.auditing.gaps import LOST, NOTHING_TO_JUDGE
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.record import Record
 
-Kind = Literal["wrong", "nonfinite", "lossy", "diverged", "crash"]
+Kind = Literal["wrong", "nonfinite", "lossy", "diverged", "crash", "drifted"]
 Role = Literal["output", "changed", "grad_input", "memory"]
 L = TypeVar("L", bound="Location")
 
@@ -123,6 +124,10 @@ class Finding(Location):
     """None if its tensors were too large to send."""
     rule: str = ""
     """For `lossy`: the id of the lint rule that it breaks."""
+    rank: int | None = None
+    """In a run with ranks, the one that this describes."""
+    ranks: tuple[int, ...] = ()
+    """In an audit, all the ranks that have the fault."""
 
 
 @dataclass(slots=True)
@@ -144,6 +149,9 @@ class Outcome:
     """The regions that ran and have no records, each with advice. They are among the notes too."""
     init: str | None = None
     """The file that the worker ran first, which a repro must run too."""
+    contributions: list[Contribution] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)
+    """These two are one rank's, and are judged when the ranks' outcomes are merged."""
 
     @property
     def checked(self) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 
 from opscope.hooks.auditing.compiled.regions import Regions, TwinCheck
 from opscope.hooks.auditing.findings_log import FindingsLog
-from opscope.hooks.auditing.gaps import COLLECTIVE, EARLIER_STEP, WHOLE_MODULE
+from opscope.hooks.auditing.gaps import EARLIER_STEP, WHOLE_MODULE
 from opscope.hooks.auditing.opinions.selection import Selection
 from opscope.hooks.auditing.record_check import Forward, RecordCheck, Twin, call_of, shapes_of
 from opscope.hooks.auditing.results import Verdict
@@ -101,9 +101,7 @@ class AuditSink(Sink):
         if key := key_for(record, self._references):
             reference = self._references[key]
             self.unused_references.pop(key, None)
-        if record.kind == "collective":
-            traits = Traits(skip=COLLECTIVE)
-        elif record.kind == "module" and not reference:
+        if record.kind == "module" and not reference:
             traits = Traits(skip=WHOLE_MODULE)
         elif not provides(record.framework, Replayer):
             traits = Traits(skip=OPAQUE)

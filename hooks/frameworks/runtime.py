@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
-from socket import socket
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, final
 
 from opscope.hooks.frameworks.client_state import ClientState
@@ -31,14 +30,6 @@ class Runtime(Part, ABC):
     @abstractmethod
     def restore(self, state: Any) -> None:
         """Puts back what `state` returned."""
-
-    def serve_rendezvous(self, listener: socket) -> object:
-        """For rank 0 of a gang: lets the ranks meet at `listener` for as long as the result is kept."""
-        return None
-
-    def as_rank(self, on_group: Callable[[], None]) -> AbstractContextManager[None]:
-        """Calls `on_group` when the job makes a process group, and ends the groups of a job that returns."""
-        return nullcontext()
 
     def client_state(self, device: str) -> ClientState:
         """Called once on a worker, before a job can have used the framework."""

@@ -23,6 +23,7 @@ from opscope.hooks.frameworks.registry import FRAMEWORKS, Part, adapter, provide
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.import_watch import when_imported
 from opscope.hooks.ops.op import Op, Site
+from opscope.hooks.ranks import launched_rank
 from opscope.hooks.recording import thread_watch
 from opscope.hooks.recording.autograd import Autograd
 from opscope.hooks.recording.emitter import Emitter
@@ -30,6 +31,7 @@ from opscope.hooks.recording.filters import Filters
 from opscope.hooks.recording.forward import ForwardRecorder, Framework, describe_error
 from opscope.hooks.recording.gc_tuning import fewer_collections
 from opscope.hooks.recording.parameter_gradients import ParameterGradient, record_gradients
+from opscope.hooks.recording.rank_watch import RankWatch
 from opscope.hooks.recording.sink import Sink
 
 
@@ -99,7 +101,7 @@ class Recorder:
         self.filters = filters or Filters()
         self.recording = False
         """Whether forward calls are wanted now."""
-        self.rank = int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
+        self.rank = place.rank if (place := launched_rank()) else 0
         """As a launcher such as torchrun gave it, until a framework knows better."""
         self.interceptors: list[Interceptor] = []
         self._emitter = Emitter(sink)
@@ -107,6 +109,7 @@ class Recorder:
         self.record = self._forward.record
         """As `call`, for a caller that has just asked `sees_ops`."""
         self.modules, self.provenance = self._forward.modules, self._forward.provenance
+        self.rank_watch = sink.rank_listener and RankWatch(self._forward, sink.rank_listener)
         self._hidden_threads = self._emitter.hidden_threads
         self._device = device
         self._unseen: dict[str, str] = {}
@@ -211,6 +214,9 @@ class Recorder:
     def sees_ops(self) -> bool:
         return self.recording and self.filters.level == "op" and get_ident() not in self._hidden_threads
 
+    def is_inside_an_op(self) -> bool:
+        return self.recording and self.filters.level == "op" and get_ident() in self._hidden_threads
+
     def call_module(
         self,
         interceptor: Interceptor,
@@ -224,6 +230,8 @@ class Recorder:
             return function(*args, **kwargs)
         self.modules.running.append(self.modules.place_of(interceptor.submodules, module))
         try:
+            if self.rank_watch and len(self.modules.running) == 2:
+                self.rank_watch.model_called(interceptor.reader, module)
             if self.filters.level == "op":
                 return function(*args, **kwargs)
             return self.record(_module_op(type(module), interceptor.reader.framework), function, args, kwargs)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from opscope.hooks.ops.record import Record, StoredValue
+from opscope.hooks.frameworks.distributed import Parameter
+from opscope.hooks.ops.record import Record, StoredValue, TensorEntry
 
 
 class LiveCall(NamedTuple):
@@ -23,6 +24,30 @@ class LiveCall(NamedTuple):
     outputs: list[Any]
     reference: Callable[..., Any] | None
     """The plain version that was given to `wrap_primitive`."""
+
+
+class ModelCall(NamedTuple):
+    """A call of a module that runs inside no other."""
+
+    model: Any
+    path: str
+    type_name: str
+    step: int
+    file: str
+    line: int
+    parameters: Iterable[Parameter]
+    read: Callable[[Any], TensorEntry]
+    """Gives an entry for a tensor as it is now, for as long as the recorder runs."""
+
+
+class RankListener(Protocol):
+    def model_called(self, call: ModelCall) -> None: ...
+
+    def redistributed(self, before: TensorEntry, after: TensorEntry) -> None:
+        """The op that is running has exchanged one of its distributed tensors for another."""
+
+    def collective_unfinished(self) -> None:
+        """The collective that is being recorded has not ended, so its outputs are not its results."""
 
 
 class Copy:
@@ -51,6 +76,8 @@ class Sink(ABC):
     """Whether entries need their `value`: a copy, which later writes to the tensor leave alone."""
     parameter_gradients = False
     """Whether it takes a record of each parameter's gradient before an optimizer's step."""
+    rank_listener: RankListener | None = None
+    """With one, the collectives inside other ops are recorded too, and each says which ranks it joins."""
     waits = False
     """Whether it reads each record's values as it takes the record, and so waits for the device anyway."""
     opens_regions = False

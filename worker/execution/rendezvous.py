@@ -7,12 +7,9 @@ import ipaddress
 import os
 import socket
 from collections.abc import Iterator
-from functools import partial
 from urllib.parse import urlsplit
 
-from opscope.hooks.frameworks.registry import FRAMEWORKS, adapter, provides
-from opscope.hooks.frameworks.runtime import Runtime
-from opscope.hooks.import_watch import when_imported
+from opscope.hooks.frameworks.distributed import Distributed, Membership, on_each_import
 
 _LOOPBACK = "127.0.0.1"
 
@@ -65,28 +62,24 @@ class Rendezvous:
         kept = {name: os.environ.get(name, value) for name, value in defaults.items()}
         return kept | {name: str(value) for name, value in variables.items()}
 
-    @contextlib.contextmanager
-    def joined(self) -> Iterator[None]:
+    def joined(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, each framework that is imported can make a process group."""
-        with contextlib.ExitStack() as stack:
-
-            def prepare(framework: str) -> None:
-                runtime = adapter(framework, Runtime)
-                if self._listener:
-                    self._servers.append(runtime.serve_rendezvous(self._listener))
-                stack.enter_context(runtime.as_rank(self._note_use))
-
-            for framework in FRAMEWORKS:
-                if provides(framework, Runtime):
-                    stack.callback(when_imported(framework, partial(prepare, framework)))
-            yield
+        return on_each_import(self._prepare)
 
     def close(self) -> None:
         self._servers.clear()
         if self._listener:
             self._listener.close()
 
-    def _note_use(self) -> None:
+    @contextlib.contextmanager
+    def _prepare(self, distributed: Distributed) -> Iterator[None]:
+        if self._listener:
+            self._servers.append(distributed.serve_rendezvous(self._listener))
+        with distributed.watch_groups(self._note_use):
+            yield
+        distributed.end_groups()  # Or a rank that has returned could keep the others waiting.
+
+    def _note_use(self, _: Membership) -> None:
         self.used = True
 
     def _outward_address(self) -> str:

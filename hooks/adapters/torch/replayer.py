@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import operator
 from collections.abc import Callable, Iterator
@@ -24,11 +25,14 @@ NO_DROPOUT = 1e-30
 _NARROWING = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float)
 _TRANSFERS = frozenset(f"torch.Tensor.{name}" for name in ("cuda", "npu", "mlu", "xpu", "pin_memory"))
 _ALWAYS_FLOAT32 = ("grad_scale", "found_inf")  # What a gradient scaler gives a fused optimizer.
+_FSDP = "torch.ops.fsdp."  # Its copies into and out of the buffers of collectives.
 _NAMESPACES = ("torch.ops.aten.", "torch.ops.prims.")
 
 
 class TorchReplayer(Replayer):
     def traits(self, call: OpCall) -> Traits:
+        if call.function.startswith(_FSDP):
+            return Traits(moves=True)
         if call.function.startswith("torch.ops.") and not call.function.startswith(_NAMESPACES):
             return Traits()
         return super().traits(call)
@@ -41,6 +45,8 @@ class TorchReplayer(Replayer):
             for leaf in leaves(call.template)
         ):
             raise NoReference(RANDOM)
+        if call.function.startswith(_FSDP):
+            importlib.import_module("torch.distributed.fsdp")
         found = named(call)
         if inspect.isclass(found) and issubclass(found, torch.autograd.Function):
             raise NoReference(OPAQUE)

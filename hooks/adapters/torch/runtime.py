@@ -14,7 +14,6 @@ import torch
 from opscope.hooks.adapters.torch.client_state import TorchClientState
 from opscope.hooks.adapters.torch.device.precision import settings_in_force
 from opscope.hooks.adapters.torch.device.versions import device_versions, is_started
-from opscope.hooks.adapters.torch.rendezvous import as_rank, serve_rendezvous
 from opscope.hooks.frameworks.client_state import ClientState
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.vendors.registry import back_ends
@@ -169,8 +168,6 @@ class TorchRuntime(Runtime):
         else:  # A copy to the host waits for what is queued before it.
             torch.empty(1, device=device).cpu()
 
-    serve_rendezvous = staticmethod(serve_rendezvous)
-    as_rank = staticmethod(as_rank)
     precision = staticmethod(settings_in_force)
 
     def versions(self) -> dict[str, str]:

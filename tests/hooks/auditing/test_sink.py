@@ -73,7 +73,7 @@ def test_nan_in_the_data_blames_no_op_and_is_noted(audit):
     assert "Check the data" in report.notes[0]
 
 
-def test_collectives_are_never_replayed(audit, tmp_path):
+def test_the_collective_of_a_single_rank_is_judged_too(audit, tmp_path):
     def step():
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
         try:
@@ -81,7 +81,8 @@ def test_collectives_are_never_replayed(audit, tmp_path):
         finally:
             dist.destroy_process_group()
 
-    assert [(u.op, u.reason) for u in audit(step).unchecked] == [("all_reduce", "collective")]
+    report = audit(step)
+    assert (report.checked, report.complete, report.findings) == (2, True, [])
 
 
 @pytest.mark.gpu

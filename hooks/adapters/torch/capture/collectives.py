@@ -7,7 +7,6 @@ record holds what the other ranks sent.
 from __future__ import annotations
 
 import _thread
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,9 +15,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from opscope.hooks.adapters.torch.capture import redistribution
+from opscope.hooks.adapters.torch.distributed import ADAPTER as DISTRIBUTED
+from opscope.hooks.frameworks.distributed import Membership
 from opscope.hooks.ops.op import Op
-from opscope.hooks.recording.patch import Patch
-from opscope.hooks.recording.recorder import Recorder, own_recorder, running_recorder
+from opscope.hooks.recording.recorder import Recorder, running_recorder
 
 _NAMES = {
     "_allgather_base_": "all_gather_into_tensor",
@@ -42,6 +43,7 @@ _NAMES = {
 }
 _NEVER_WAITED_FOR = ("irecv", "send")  # Their peer may be waiting for this rank's next call.
 _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
+_SPLITS = ("input_split_sizes", "output_split_sizes")
 _PATIENCE = 10.0  # Seconds. Ranks may start asynchronous collectives in different orders.
 _UNFINISHED = "an asynchronous collective had not finished when it was recorded; its outputs may be partial"
 _KEY = torch._C.DispatchKey.BackendSelect
@@ -56,32 +58,20 @@ def watch(recorder: Recorder) -> Iterator[None]:
     if not torch.distributed.is_available():
         yield
         return
+
+    def joined(membership: Membership) -> None:
+        _register()
+        recorder.joined(membership.rank)
+
     _watchers.add(recorder)
     try:
-        _register()
-        if torch.distributed.is_initialized():
-            recorder.rank = torch.distributed.get_rank()
-        with _joining():
+        with DISTRIBUTED.watch_groups(joined), redistribution.watch(recorder):
             yield
     finally:
         with _lock:
             _watchers.discard(recorder)
             while _libraries and not _watchers:
                 _libraries.pop()._destroy()
-
-
-@functools.cache
-def _joining() -> Patch:
-    def telling(join: Callable[[Any], None]) -> Callable[[Any], None]:
-        def tell(group: Any) -> None:
-            join(group)
-            if group is not None and (recorder := own_recorder()):
-                _register()
-                recorder.joined(group.rank())
-
-        return tell
-
-    return Patch(torch.distributed.distributed_c10d, "_update_default_pg", telling)
 
 
 def _register() -> None:
@@ -112,10 +102,11 @@ def _kernel(overload: Any, name: str) -> Callable[..., Any]:
                     _await(results[0], args[0], given.get("async_op", True), recorder)
 
         recorder = running_recorder()
-        seen = recorder is not None and recorder.sees_ops()
-        if recorder is not None and seen:
-            tensors = args[: parameters.index("process_group")]
-            recorder.call(op, run, tensors, _settings(given))
+        tensors = args[: parameters.index("process_group")]
+        if recorder is not None and recorder.sees_ops():
+            recorder.call(op, run, tensors, _settings(given, recorder))
+        elif recorder is not None and recorder.rank_watch and recorder.is_inside_an_op():
+            recorder.rank_watch.record_inside(op, run, tensors, _settings(given, recorder))
         else:
             run()
         return results[0]
@@ -123,10 +114,16 @@ def _kernel(overload: Any, name: str) -> Callable[..., Any]:
     return kernel
 
 
-def _settings(given: dict[str, Any]) -> dict[str, Any]:
+def _settings(given: dict[str, Any], recorder: Recorder) -> dict[str, Any]:
     settings: dict[str, Any] = {name: given[name] for name in ("root_rank", "src", "dst") if name in given}
     if hasattr(given.get("reduce_op"), "op"):  # PyTorch 2.6 does not say which reduction it is.
         settings["op"] = _REDUCTIONS[given["reduce_op"].op()]
+    if recorder.rank_watch:
+        group = torch.distributed.ProcessGroup.unbox(given["process_group"])
+        settings |= {name: given[name] for name in _SPLITS if name in given}
+        with suppress(KeyError):  # A group that was not made through `torch.distributed`.
+            ranks = torch.distributed.get_process_group_ranks(group)
+            settings |= {"group": group.group_name, "ranks": ranks, "group_rank": group.rank()}
     return settings
 
 
@@ -138,6 +135,8 @@ def _await(result: Any, tensors: Any, asynchronous: bool, recorder: Recorder) ->
     # On an accelerator, waiting only orders two streams.
     if asynchronous and all(tensor.is_cpu for tensor in tree_leaves(tensors)) and not _finishes(work):
         recorder.note(_UNFINISHED)
+        if recorder.rank_watch:
+            recorder.rank_watch.listener.collective_unfinished()
         return
     work.wait()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from opscope.hooks.ops.record import Sharding
@@ -14,10 +15,12 @@ def local_part(tensor: Any) -> tuple[Any, Sharding | None] | None:
         return tensor.elem, None
     if not _is_a(tensor, "torch.distributed.tensor", "DTensor"):
         return None
-    mesh = tensor.device_mesh
-    placements = tuple(map(_placement, tensor.placements))
+    return tensor._local_tensor, sharding_of(tensor.shape, tensor.device_mesh, tensor.placements)
+
+
+def sharding_of(shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Sharding:
     coordinate = tuple(mesh.get_coordinate() or ())
-    return tensor._local_tensor, Sharding(tuple(tensor.shape), placements, tuple(mesh.shape), coordinate)
+    return Sharding(tuple(shape), tuple(map(_placement, placements)), tuple(mesh.shape), coordinate)
 
 
 def _is_a(tensor: Any, module: str, name: str) -> bool:
