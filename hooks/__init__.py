@@ -13,11 +13,18 @@ if TYPE_CHECKING:
     from opscope.hooks.recording.primitive import wrap_primitive
     from opscope.hooks.trace.capturing import capture, pause, resume, step
     from opscope.hooks.trace.trace import Trace
+    from opscope.hooks.vendors.deviation import Deviation
+    from opscope.hooks.vendors.vendor import Vendor
 
-__all__ = ["Trace", "capture", "pause", "resume", "step", "wrap_primitive"]
+__all__ = ["Deviation", "Trace", "Vendor", "capture", "pause", "resume", "step", "wrap_primitive"]
 
 # Loaded on first use, so that a process that only needs the codec starts quickly.
-_HOMES = {"Trace": "trace.trace", "wrap_primitive": "recording.primitive"}
+_HOMES = {
+    "Deviation": "vendors.deviation",
+    "Trace": "trace.trace",
+    "Vendor": "vendors.vendor",
+    "wrap_primitive": "recording.primitive",
+}
 
 
 def __getattr__(name: str) -> Any:

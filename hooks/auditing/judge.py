@@ -23,7 +23,7 @@ from opscope.hooks.auditing.accuracy.criteria import (
     RoundedCriterion,
     StatedCriterion,
 )
-from opscope.hooks.auditing.accuracy.deviations import Deviation, deviations_for
+from opscope.hooks.auditing.accuracy.deviations import Deviation, deviations_for, note_on
 from opscope.hooks.auditing.accuracy.op_class import OpClass, class_of, refined
 from opscope.hooks.auditing.accuracy.pair import Mismatch, Pair, paired
 from opscope.hooks.auditing.accuracy.partial_sums import partial_sums
@@ -108,7 +108,7 @@ class _Check:
             score,
             nonfinite=next(filter(None, origins), None),
             precision_loss=lint(call, pairs, traits, self._replay),
-            notes=tuple(dict.fromkeys(deviation.note(call) for deviation in needed)),
+            notes=tuple(dict.fromkeys(note_on(deviation, call) for deviation in needed)),
         )
 
     def _replay(self, call: OpCall, noise: float = 0, wide: bool = True) -> Results:
@@ -191,7 +191,8 @@ class _Check:
         if has_ceiling and self._eps > FLOAT32_EPS:
             for criterion in criteria:
                 if criterion.score <= 1 and eps_of(criterion.pair.dtype) == self._eps:
-                    criterion.limit(ceiling_for(criterion.pair, self._eps, self._narrow))
+                    with self._replayer.on_one_thread():  # One running total errs more than several do.
+                        criterion.limit(ceiling_for(criterion.pair, self._eps, self._narrow))
         return needed
 
     def _measure_scales(self, criteria: list[RoundedCriterion], op_class: OpClass) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from opscope.hooks.frameworks.registry import Part
@@ -57,6 +58,10 @@ class Replayer(Part, ABC):
         Raises `NoReference(RANDOM)` if the call drew random numbers. Any other exception makes the op
         unchecked as well.
         """
+
+    def on_one_thread(self) -> AbstractContextManager[None]:
+        """Inside it, a replay's rounding does not depend on how many cores the host has."""
+        return nullcontext()
 
     def without_dropout(self, call: OpCall) -> OpCall | None:
         """For an op with the trait `drops`: the call with its dropout off, or None if that is off already."""

@@ -11,6 +11,7 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
+from opscope.hooks.vendors.known_deviations import CUDA
 from opscope.hooks.vendors.vendor import Vendor
 
 _PATIENCE_SECONDS = 60
@@ -93,6 +94,7 @@ NVIDIA = Vendor(
     back_ends={"mindspore": "GPU"},
     versions=partial(_module_version, "nvidia"),
     precision={"torch": f"{_TORCH}.vendor_precision:cuda"},
+    deviations=CUDA,  # They go by the kind, so they hold for AMD's cards too.
 )
 AMD = Vendor(
     kind="cuda",  # As PyTorch calls them.
@@ -117,6 +119,10 @@ ASCEND = Vendor(
     precision={
         "torch": f"{_TORCH}.vendor_precision:npu",
         "mindspore": "opscope.hooks.adapters.mindspore.precision:npu",
+    },
+    references={
+        f"npu::npu_{op}": f"opscope.hooks.adapters.torch.opinions.fused.torch_npu:{op}"
+        for op in ("rms_norm", "gemma_rms_norm", "add_rms_norm", "rotary_mul", "swiglu", "fusion_attention")
     },
 )
 CAMBRICON = Vendor(

@@ -8,6 +8,8 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from importlib.metadata import EntryPoint, entry_points
 
+from opscope.hooks.vendors.deviation import Deviation
+from opscope.hooks.vendors.known_deviations import CPU
 from opscope.hooks.vendors.vendor import Vendor
 
 log = logging.getLogger(__name__)
@@ -58,3 +60,17 @@ def precision_reader(kind: str, framework: str) -> Callable[[int], Mapping[str, 
     """The function that `Vendor.precision` names. With none, nothing is lowered."""
     names = [vendor.precision[framework] for vendor in vendors_of(kind) if framework in vendor.precision]
     return pkgutil.resolve_name(names[0]) if names else lambda index: {}
+
+
+@functools.cache
+def known_deviations(kind: str, framework: str, op: str) -> tuple[Deviation, ...]:
+    rows = [*(row for vendor in vendors_of(kind) for row in vendor.deviations), *CPU]
+    return tuple(
+        row for row in rows if (row.device, row.framework) == (kind, framework) and op in row.ops.split()
+    )
+
+
+@functools.cache
+def vendor_references() -> dict[str, str]:
+    """By `library::op`, the name of a plain version."""
+    return {op: name for vendor in reversed(vendors()) for op, name in vendor.references.items()}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+
+from opscope.hooks.vendors.deviation import Deviation
 
 
 def _set_variable(variable: str, id: str) -> dict[str, str]:
@@ -38,7 +39,12 @@ class Vendor:
 
     It takes the device's index, and gives a format by engine, such as `{"conv": "hf32"}`.
     """
-    deviations: Sequence[Any] = ()
+    deviations: Sequence[Deviation] = ()
     """Each `Deviation` says where a kernel is less accurate by design."""
     references: Mapping[str, str] = field(default_factory=dict)
     """For each of its own ops, as `library::op`, the name of a plain version."""
+
+    def __post_init__(self) -> None:
+        for row in self.deviations:
+            if not isinstance(row, Deviation) or row.device != self.kind:
+                raise ValueError(f"{row!r} is not a Deviation of the device {self.kind!r}")

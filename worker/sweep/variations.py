@@ -15,7 +15,8 @@ from opscope.worker.sweep.values import VALUES, Random, with_large_integers, wit
 _MOST_SAMPLES = 48
 _VARIED_SAMPLES = 3
 _LEAST_ELEMENTS = 4
-_IMAGE = (2, 3, 4, 5)
+_IMAGES = ((2, 3, 4, 5), (2, 3, 4, 4))
+"""The second is for ops that need square matrices."""
 _MANY_AXES = (2, 3, 2, 3, 2, 3)
 
 
@@ -35,10 +36,11 @@ def variations(samples: Sequence[OpCall], measure: Measure, random: Random) -> I
     yield from size_cases(bases, measure, random)
     if (tall := reshaped(bases[0], _MANY_AXES, random)) and (tall := laid_out(tall, [0], permuted)):
         yield Case(tall, "6 axes")
-    if all(call.inputs[0].ndim != len(_IMAGE) for call in bases):
-        image = reshaped(bases[0], _IMAGE, random)
-        if image and measure(image) is not None:
-            bases.append(image)
+    for shape in _IMAGES:
+        if all(call.inputs[0].ndim != len(shape) for call in bases):
+            image = reshaped(bases[0], shape, random)
+            if image and measure(image) is not None:
+                bases.append(image)
     yield from _layout_cases(bases)
     yield from _value_cases(bases, random)
     yield from _form_cases(bases)

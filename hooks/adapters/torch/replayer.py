@@ -78,6 +78,15 @@ class TorchReplayer(Replayer):
             raise NoReference(RANDOM)
         return results
 
+    @contextlib.contextmanager
+    def on_one_thread(self) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
     def without_dropout(self, call: OpCall) -> OpCall | None:
         return _with_dropout(call, NO_DROPOUT) if _dropout(call) else None
 

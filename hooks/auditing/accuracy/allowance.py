@@ -89,11 +89,12 @@ class Allowance:
         # Independent errors add in quadrature.
         return np.clip(self.ceiling, allowed, np.hypot(allowed, self.of_scale * scale), out=allowed)
 
-    def wider_by(self, ulps: float, limits: Limits, elements: int) -> Allowance:
+    def wider_by(self, ulps: float, limits: Limits, elements: int, spreads: bool) -> Allowance:
         """With room for a further error of so many ulps of the scale, which has no direction."""
         return replace(
             self,
             tail=self.tail + ulps * limits.smallest_kept,
+            neighbours=self.neighbours + spreads * ulps * limits.eps,
             of_scale=self.of_scale + ulps * limits.eps,
             scatter=self.scatter + ulps * limits.eps / multiplier(elements),
         )

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from opscope.hooks.auditing.accuracy.allowance import Allowance, Scale, allowance_for
-from opscope.hooks.auditing.accuracy.deviations import Deviation
+from opscope.hooks.auditing.accuracy.deviations import Deviation, covers
 from opscope.hooks.auditing.accuracy.error_statistics import NO_PATTERN, Pattern, pattern_of
 from opscope.hooks.auditing.accuracy.errors import error_ratios, errors_of
 from opscope.hooks.auditing.accuracy.op_class import OpClass, class_of, terms_of
@@ -122,9 +122,9 @@ class RoundedCriterion(_AllowanceCriterion):
     def allow(self, deviation: Deviation) -> bool:
         """Allows for a deviation if it applies to this result, and says whether it then passes."""
         pair, limits = self.pair, limits_of(self.pair.dtype)
-        if not limits or not deviation.covers(pair, terms_of(self._call, self._traits, pair.got)):
+        if not limits or not covers(deviation, pair, terms_of(self._call, self._traits, pair.got)):
             return False
-        self._allowance = self._allowance.wider_by(deviation.bound, limits, pair.got.size)
+        self._allowance = self._allowance.wider_by(deviation.bound, limits, pair.got.size, deviation.spreads)
         self._measure()
         return self.score <= 1
 

@@ -6,7 +6,7 @@ contiguous operands. Both cost several replays, so each kind of call gets them u
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +41,7 @@ from opscope.hooks.ops.arguments import TensorSlot
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.traits import Traits
 from opscope.hooks.tensors.formats import eps_of, limits_of
+from opscope.hooks.vendors.deviation import Deviation
 
 _MOST_ELEMENTS = 1 << 24
 _SCREENING_STEP = 1e-6
@@ -55,7 +56,9 @@ class BuiltInOpinions:
     def __init__(self) -> None:
         self._passed: set[Hashable] = set()
 
-    def fault_in(self, call: OpCall, got: Results, traits: Traits) -> Fault | None:
+    def fault_in(
+        self, call: OpCall, got: Results, traits: Traits, deviations: Sequence[Deviation]
+    ) -> Fault | None:
         """For a call whose results agree with its replay."""
         if traits.multiplies and _overwrites_a_factor(call):
             return Fault("wrong", _RIGHT_BY_CHANCE)
@@ -66,7 +69,10 @@ class BuiltInOpinions:
             return None
         function = adapter(call.framework, Replayer).resolve(call)
         try:
-            fault = (_formula_fault if call.backward else _formulation_fault)(function, call, got, traits)
+            if call.backward:
+                fault = _formula_fault(function, call, got, traits)
+            else:
+                fault = _formulation_fault(function, call, got, traits, deviations)
         except MemoryError:
             raise
         except Exception:  # A decomposition lacks this case, or a step left the domain. The replay stands.
@@ -136,11 +142,12 @@ def _agree_at_a_glance(
 
 
 def _formulation_fault(
-    function: Callable[..., Any], call: OpCall, got: Results, traits: Traits
+    function: Callable[..., Any], call: OpCall, got: Results, traits: Traits, deviations: Sequence[Deviation]
 ) -> Fault | None:
     formulation = adapter(call.framework, Opinions).formulation(function)
     plain = call.mapped(lambda array: array.copy("C"))
-    fault = judge(plain, got, formulation, traits=traits).fault or _lost_nan(formulation, plain, got)
+    fault = judge(plain, got, formulation, (), traits, deviations).fault
+    fault = fault or _lost_nan(formulation, plain, got)
     if fault is None or fault.worst is None or fault.kind != "wrong":
         return None
     # A result at the edge of its allowance may fail against any reference. The two must differ themselves.

@@ -51,7 +51,7 @@ class Review:
         if judgement.score is None or judgement.fault:
             return judgement
         call = replace(call, changes=call.changes or tuple(got.changed))
-        fault = self._built_in.fault_in(call, got, traits)
+        fault = self._built_in.fault_in(call, got, traits, deviations)
         return Judgement(fault.excess or HIGHEST_SCORE, fault=fault) if fault else judgement
 
 

@@ -15,6 +15,7 @@ from opscope.hooks.auditing.opinions.opinion import Opinion
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.frameworks.opinions import Opinions, ShippedReference
 from opscope.hooks.frameworks.registry import adapter, provides
+from opscope.hooks.frameworks.replayer import NoReference
 from opscope.hooks.ops.call import OpCall, Results
 from opscope.hooks.ops.record import FORWARD, Record
 from opscope.hooks.ops.traits import RANDOM, Traits
@@ -47,7 +48,10 @@ class Selection:
         if record.kind == "custom":
             rerun = opinions.rerun(record, live, random_state) if record.differentiable else None
             hand_written = HandWritten(rerun, outputs, self._note, self._passed) if rerun else None
-            shipped = opinions.shipped_reference(record, live)
+            try:
+                shipped = opinions.shipped_reference(record, live)
+            except NoReference as error:
+                return _Refused(error.reason, error.detail)
             return _Shipped(shipped, hand_written) if shipped else hand_written
         if traits.skip == RANDOM:
             return _Drawn()
@@ -69,6 +73,15 @@ class _Drawn(Opinion):
             got.outputs[0],
         )
         return judge_draws(draw, results) if draw and results is not None else None
+
+
+@dataclass(frozen=True, slots=True)
+class _Refused(Opinion):
+    reason: str
+    detail: str
+
+    def judge(self, call: OpCall, got: Results) -> Judgement | None:
+        return Judgement(reason=self.reason, detail=self.detail)
 
 
 @dataclass(frozen=True, slots=True)

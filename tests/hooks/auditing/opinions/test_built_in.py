@@ -30,7 +30,7 @@ def reviewed(review, function, *inputs, backward=False):
         [weight.numpy()] if backward else None,
         ["float32"],
     )
-    return review.judge(call, Results([each.numpy() for each in got]), None, (), None).fault
+    return review.judge(call, Results([each.numpy() for each in got]), None, (), None, ()).fault
 
 
 def test_a_backward_formula_that_is_wrong_in_every_dtype(replace_kernel):

@@ -1,43 +1,48 @@
-"""Which fused op has which reference. A vendor's plug-in adds its own rows to `REFERENCES`."""
+"""Which fused op has which reference: by a vendor's plug-in, or for flash-attn by a table."""
 
 from __future__ import annotations
 
 import inspect
+import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from opscope.hooks.adapters.torch.opinions.fused import flash_attn, torch_npu
 from opscope.hooks.frameworks.opinions import ShippedReference
+from opscope.hooks.frameworks.replayer import REFERENCE_FAILED, NoReference
 from opscope.hooks.ops.record import Record
+from opscope.hooks.vendors.registry import vendor_references
 
-REFERENCES: dict[str, ShippedReference] = {
-    "torch.ops.npu.npu_rms_norm": ShippedReference(torch_npu.rms_norm),
-    "torch.ops.npu.npu_gemma_rms_norm": ShippedReference(torch_npu.gemma_rms_norm),
-    "torch.ops.npu.npu_add_rms_norm": ShippedReference(torch_npu.add_rms_norm),
-    "torch.ops.npu.npu_rotary_mul": ShippedReference(torch_npu.rotary_mul),
-    "torch.ops.npu.npu_swiglu": ShippedReference(torch_npu.swiglu),
-    "torch.ops.npu.npu_fusion_attention": ShippedReference(torch_npu.fusion_attention, outputs=1),
+_FLASH_ATTN: dict[str, Callable[..., Any]] = {
     **{
-        f"flash_attn.flash_attn_interface.FlashAttn{lengths}{packing}Func.apply": ShippedReference(
-            flash_attn.attention, outputs=1
-        )
+        f"flash_attn_interface.FlashAttn{lengths}{packing}Func": flash_attn.attention
         for lengths in ("", "Varlen")
         for packing in ("", "KVPacked", "QKVPacked")
     },
-    "flash_attn.layers.rotary.ApplyRotaryEmb.apply": ShippedReference(flash_attn.rotary),
-    "flash_attn.ops.triton.layer_norm.LayerNormFn.apply": ShippedReference(flash_attn.norm),
-    "flash_attn.ops.activations.SwiGLUFunction.apply": ShippedReference(flash_attn.swiglu),
+    "layers.rotary.ApplyRotaryEmb": flash_attn.rotary,
+    "ops.triton.layer_norm.LayerNormFn": flash_attn.norm,
+    "ops.activations.SwiGLUFunction": flash_attn.swiglu,
 }
-"""By a record's `function`. That of an autograd function gets its arguments under its `forward`'s names."""
+_FUNCTIONS = {f"flash_attn.{name}.apply": reference for name, reference in _FLASH_ATTN.items()}
+"""By a record's `function`. Each reference gets its arguments under the names that `forward` has for them."""
+
+_ONE_OUTPUT = (flash_attn.attention, torch_npu.fusion_attention)
+"""The further outputs of those ops are workspace for their backward."""
 
 
 def reference_for(record: Record, live: Any) -> ShippedReference | None:
-    reference = REFERENCES.get(record.function.removesuffix(".default"))
-    if reference is None or not record.function.endswith(".apply"):
-        return reference
-    _, *names = inspect.signature(live.function.__self__.forward).parameters
-    return replace(reference, function=_ByName(reference.function, names))
+    if function := _FUNCTIONS.get(record.function):
+        _, *names = inspect.signature(live.function.__self__.forward).parameters
+        return ShippedReference(_ByName(function, names), 1 if function in _ONE_OUTPUT else None)
+    op = "::".join(record.function.removeprefix("torch.ops.").removesuffix(".default").split("."))
+    if not (name := vendor_references().get(op)):
+        return None
+    try:
+        function = pkgutil.resolve_name(name)
+    except Exception as error:  # A broken plug-in must not end the program.
+        raise NoReference(REFERENCE_FAILED, f"the plug-in's {name} does not load: {error}") from None
+    return ShippedReference(function, 1 if function in _ONE_OUTPUT else None)
 
 
 @dataclass(frozen=True, slots=True)
