@@ -22,11 +22,11 @@ from opscope.client.report.wording import facts
 from opscope.client.sweep.support import Support
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence, Finding
+from opscope.hooks.auditing.trials.notation import written_out
 from opscope.hooks.ops.call import OpCall, Results
 from opscope.worker.cases.case import TIMEOUT_SIGNAL
 from opscope.worker.cases.finding import finding_of
 from opscope.worker.sweep.cell import Cell, DeviceFailed
-from opscope.worker.sweep.notation import written_out
 
 
 class Arrival(NamedTuple):

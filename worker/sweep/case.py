@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from opscope.hooks.auditing.trials.layouts import Layout
 from opscope.hooks.ops.call import OpCall
-
-Strides = tuple[int, ...]
-Layout = Callable[[tuple[int, ...]], Strides | None]
-"""Gives the strides for a shape, or None if a tensor of that shape has no such layout."""
 
 
 class Form(enum.Enum):

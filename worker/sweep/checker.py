@@ -12,6 +12,7 @@ from opscope.hooks.auditing.gaps import UNREADABLE
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.results import Evidence, Finding
+from opscope.hooks.auditing.trials.device_call import DeviceCall
 from opscope.hooks.frameworks.caller import NoBackward
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import NoReference, Replayer
@@ -21,7 +22,6 @@ from opscope.worker.cases.finding import finding_of
 from opscope.worker.cases.runner import time_limit
 from opscope.worker.sweep.case import Case, Form
 from opscope.worker.sweep.cell import DeviceFailed, Status
-from opscope.worker.sweep.device_call import DeviceCall
 from opscope.worker.sweep.forms import as_returned, backward_of, in_form
 
 _HOST = "cpu"

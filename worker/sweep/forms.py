@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from opscope.hooks.auditing.trials.layouts import Strides, as_seen_through
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.samples import Samples
 from opscope.hooks.ops.arguments import TensorSlot
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.tensors.formats import limits_of
 from opscope.hooks.tensors.guards import GUARD, contiguous_strides, pattern
-from opscope.worker.sweep.case import Case, Form, Strides
-from opscope.worker.sweep.layouts import as_seen_through
+from opscope.worker.sweep.case import Case, Form
 
 
 def in_form(case: Case, returned: Results) -> OpCall | None:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
-from opscope.hooks.auditing.shrinking import shrink
+from opscope.hooks.auditing.trials.notation import written_out
+from opscope.hooks.auditing.trials.shrinking import shrink
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.samples import Samples
 from opscope.hooks.ops.call import OpCall
@@ -20,7 +21,6 @@ from opscope.worker.cases.values import make_storage, seed_of
 from opscope.worker.sweep.case import Case
 from opscope.worker.sweep.cell import FRAMEWORK, Cell, RecordedCall, Status
 from opscope.worker.sweep.checker import Checker, Outcome
-from opscope.worker.sweep.notation import written_out
 from opscope.worker.sweep.variations import chosen_samples, variations
 
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opscope.hooks.auditing.trials.layouts import channels_last, laid_out, transposed
+from opscope.hooks.auditing.trials.preconditions import slices_may_repeat, values_may_change
 from opscope.hooks.ops.call import OpCall
 from opscope.hooks.ops.resizing import Dimension, dimension_of, resized
 from opscope.hooks.tensors.guards import contiguous_strides
 from opscope.worker.sweep.case import Case
-from opscope.worker.sweep.layouts import channels_last, laid_out, transposed
-from opscope.worker.sweep.preconditions import slices_may_repeat, values_may_change
 from opscope.worker.sweep.values import Random, redrawn
 
 LENGTHS = [2**power + step for power in range(4, 13) for step in (-1, 0, 1)]

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.hooks.auditing.accuracy.precision import widened
+from opscope.hooks.auditing.trials.layouts import as_seen_through
+from opscope.hooks.auditing.trials.preconditions import values_may_change
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.traits import traits_of
 from opscope.hooks.tensors.formats import Limits, limits_of
-from opscope.worker.sweep.layouts import as_seen_through
-from opscope.worker.sweep.preconditions import values_may_change
 
 Random = np.random.Generator
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
+from opscope.hooks.auditing.trials.layouts import LAYOUTS, laid_out, permuted, sliced, transposed
 from opscope.hooks.ops.call import OpCall
 from opscope.hooks.tensors.guards import GUARD, contiguous_strides
 from opscope.worker.sweep.case import Case, Form
-from opscope.worker.sweep.layouts import LAYOUTS, laid_out, permuted, sliced, transposed
 from opscope.worker.sweep.sizes import Measure, reshaped, size_cases
 from opscope.worker.sweep.values import VALUES, Random, with_large_integers, with_values
 

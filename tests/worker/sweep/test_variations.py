@@ -1,9 +1,9 @@
 import numpy as np
 
+from opscope.hooks.auditing.trials.layouts import LAYOUTS
 from opscope.hooks.ops.arguments import TensorSlot
 from opscope.hooks.ops.call import OpCall
 from opscope.hooks.tensors.guards import contiguous_strides, guarded, view_of
-from opscope.worker.sweep.layouts import LAYOUTS
 from opscope.worker.sweep.sizes import LENGTHS
 from opscope.worker.sweep.variations import chosen_samples, variations
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
 
+from opscope.hooks.auditing.trials.preconditions import values_may_change
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.tensors.guards import contiguous_strides
-from opscope.worker.sweep.case import Layout, Strides
-from opscope.worker.sweep.preconditions import values_may_change
+
+Strides = tuple[int, ...]
+Layout = Callable[[tuple[int, ...]], Strides | None]
+"""Gives the strides for a shape, or None if a tensor of that shape has no such layout."""
 
 _PADDING = 3
 

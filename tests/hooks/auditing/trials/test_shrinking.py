@@ -1,6 +1,6 @@
 import numpy as np
 
-from opscope.hooks.auditing.shrinking import shrink
+from opscope.hooks.auditing.trials.shrinking import shrink
 from opscope.hooks.ops.arguments import TensorSlot
 from opscope.hooks.ops.call import OpCall
 from opscope.hooks.tensors.guards import contiguous_strides

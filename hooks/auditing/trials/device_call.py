@@ -10,6 +10,7 @@ import numpy as np
 
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence, Worst
+from opscope.hooks.auditing.trials.preconditions import stays_on_host
 from opscope.hooks.frameworks.caller import Caller
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import Replayer
@@ -19,7 +20,6 @@ from opscope.hooks.ops.arguments import Constant, fill, leaves
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.tensors.dtypes import name_of
 from opscope.hooks.tensors.guards import guarded, view_of
-from opscope.worker.sweep.preconditions import stays_on_host
 
 _functions: dict[str, Callable[..., Any]] = {}
 
