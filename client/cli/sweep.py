@@ -25,6 +25,7 @@ from opscope.client.sweep.baseline import Baseline
 from opscope.client.sweep.dispatch import Arrival, dispatch
 from opscope.client.sweep.like import cells_like
 from opscope.client.sweep.matrix import Matrix, totals
+from opscope.client.sweep.page import page
 from opscope.client.sweep.plan import DTYPES, cells_of, chosen_ops, dtypes_named
 from opscope.client.sweep.support import SWEEP_JSON, Support, SweepJUnit, fingerprint
 from opscope.hooks.files import replacing
@@ -79,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
         matrix = Matrix(journal.results, complete)
         if arguments.html and matrix.devices:
             with failed.noted(), replacing(arguments.html) as file:
-                file.write(matrix.page(versions).encode(errors="backslashreplace"))
+                file.write(page(matrix, versions).encode(errors="backslashreplace"))
         console().print(Text("\n").join(matrix.lines(time.monotonic() - began)))
 
     with connect(arguments) as client:

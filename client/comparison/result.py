@@ -114,6 +114,8 @@ class Comparison(Report):
             rows=self._rows,
             score="relative error",
             figures=("cosine", "max abs", "max rel"),
+            lower_bounds=("max abs", "max rel"),
+            has_steps=shared.has_steps,
         )
 
     def _rows(self) -> Iterator[Row]:
@@ -121,7 +123,8 @@ class Comparison(Report):
         for order, (verdict, record) in enumerate(zip(self._outcome.verdicts, self.records, strict=True)):
             state, text = _SHOWN[record.status]
             figures = record.cosine, record.max_abs_error, record.max_rel_error
-            rows.append((order, Row(verdict, state, text + self._remarks[order], figures)))
+            row = Row(verdict, state, text + self._remarks[order], figures, record.status, record.estimated)
+            rows.append((order, row))
         return (row for _, row in sorted(rows, key=lambda item: item[0]))
 
 

@@ -1,60 +1,67 @@
-"""A report as one HTML file.
-
-Findings are written as HTML. The records are data, from which the page's script draws only what is in view.
-"""
+"""The page of an audit, a comparison or a watch: its findings, its own sections, and its records."""
 
 from __future__ import annotations
 
-import base64
-import hashlib
-import math
-from collections.abc import Iterable
-from importlib.resources import files
-from typing import Any
+from collections.abc import Sequence
 
 from opscope.client.report import wording
-from opscope.client.report.templating import templates
-from opscope.client.report.view import Row, View
+from opscope.client.report.frame import Card, Heading, framed
+from opscope.client.report.records_data import packed, rows_of_findings
+from opscope.client.report.view import View
 
-_MOST_FINDINGS = 200
+_MOST_CARDS = 200
+_UNFOLDED = 3
+_ASSETS = (
+    "styles/records.css",
+    "scripts/records.js",
+    "scripts/search.js",
+    "scripts/tree.js",
+    "scripts/plot_scales.js",
+    "scripts/plot_drawing.js",
+    "scripts/plot.js",
+    "scripts/plot_input.js",
+    "scripts/selection.js",
+    "scripts/explorer.js",
+)
 
 
 def page(view: View) -> str:
-    folder = files(__package__) / "templates"
-    script = (folder / "report.js").read_text(encoding="utf-8")
-    environment = templates(html=True)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.get_template("report.html").render(
+    rows, findings = list(view.rows()), [finding for finding, _ in view.findings]
+    shown_in = rows_of_findings(findings, rows)
+    cards = [_card(view, index, positions) for index, positions in enumerate(shown_in[:_MOST_CARDS])]
+    records = packed(view, rows)
+    records["findings"] = [
+        {"kind": finding.kind, "card": cards[index].id if index < len(cards) else None, "rows": positions}
+        for index, (finding, positions) in enumerate(zip(findings, shown_in, strict=True))
+    ]
+    left_out = len(findings) - len(cards)
+    return framed(
+        "report.html",
+        Heading(view.title, view.headline, view.tone, view.remarks, view.aside),
+        cards,
+        [*_ASSETS, *(name for section in view.sections for name in section.assets)],
         view=view,
-        wording=wording,
-        most=_MOST_FINDINGS,
-        data={"score": view.score, "limit": view.limit, "figures": view.figures, **_packed(view.rows())},
-        style=(folder / "report.css").read_text(encoding="utf-8"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        records=records,
+        left_out=wording.count(left_out, "finding") if left_out else "",
     )
 
 
-def _packed(rows: Iterable[Row]) -> dict[str, Any]:
-    """The rows, with each text that repeats replaced by its position in `texts`."""
-    texts: dict[str, int] = {}
-    places: dict[tuple[str, int], str] = {}
-    packed = []
-    for verdict, state, remark, figures in rows:
-        if (verdict.file, verdict.line) not in places:
-            places[verdict.file, verdict.line] = wording.place(verdict)
-        shared = (verdict.module, places[verdict.file, verdict.line], state, remark)
-        packed.append(
-            [
-                verdict.record,
-                verdict.step,
-                *(texts.setdefault(text, len(texts)) for text in shared),
-                *map(_short, (verdict.score, *figures)),
-            ]
-        )
-    return {"texts": list(texts), "rows": packed}
-
-
-def _short(number: float | None) -> float | None:
-    # Seven digits, because a cosine is all nines before that.
-    return float(f"{number:.7g}") if number is not None and math.isfinite(number) else None
+def _card(view: View, index: int, rows: Sequence[int]) -> Card:
+    (finding, known), number = view.findings[index], index + 1
+    links = [("Show among the records", f"record={rows[0]}")] if rows else []
+    if len(rows) > 1:
+        links.append(("Show with its repeats", f"search=finding+{number}"))
+    return Card(
+        id=f"finding-{number}",
+        kind=finding.kind,
+        label=f"{number} · {finding.kind}",
+        title=wording.title(finding, with_step=view.has_steps),
+        message=finding.message,
+        facts=wording.facts(finding),
+        links=links,
+        known=known,
+        unfolded=index < _UNFOLDED and not known,
+        place=wording.place(finding),
+        source=wording.dedented(finding.source),
+        blamed={finding.line, *finding.lines},
+    )

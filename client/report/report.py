@@ -168,6 +168,7 @@ class Report:
             score="error / allowance",
             limit=1,
             aside=coverage.quiet_line(outcome),
+            has_steps=any(verdict.step for verdict in outcome.verdicts),
         )
 
     def _sum_of_findings(self) -> str:
@@ -190,13 +191,13 @@ class Report:
             for record in self.unchecked
         }
         blamed = {
-            (record.record, record.step): f"{finding.kind}: finding {number}"
-            for number, finding in enumerate(self.findings, 1)
+            (record.record, record.step)
+            for finding in self.findings
             for record in wording.records_of(finding)
         }
         for verdict in self._outcome.verdicts:
-            if remark := blamed.get((verdict.record, verdict.step)):
-                yield Row(verdict, "finding", remark)
+            if (verdict.record, verdict.step) in blamed:
+                yield Row(verdict, "finding")
             elif verdict.score is None:
                 yield Row(verdict, "unchecked", reasons.get(verdict.record, ""))
             else:

@@ -23,7 +23,7 @@ def verdict(view: View) -> list[Text]:
     new_first = sorted(enumerate(view.findings, 1), key=lambda item: item[1][1])
     for shown, (number, (finding, known)) in enumerate(new_first[:_MOST]):
         kind = (f"{finding.kind} (known)", "bold yellow") if known else (finding.kind, "bold red")
-        heading = _line(f"{number}. ", kind, ": ", (wording.title(finding), "bold"))
+        heading = _line(f"{number}. ", kind, ": ", (wording.title(finding, with_step=view.has_steps), "bold"))
         if known or shown >= _IN_FULL:
             lines.append(heading + _line("  ", (wording.place(finding), "cyan")))
         else:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from opscope.hooks.auditing.results import Finding, Verdict
 
 State = Literal["fine", "inherits", "finding", "unchecked", "unmatched"]
+Tone = Literal["bad", "partial", "good"]
 
 
 class Row(NamedTuple):
@@ -19,13 +20,27 @@ class Row(NamedTuple):
     state: State
     remark: str = ""
     figures: Sequence[float | None] = ()
+    status: str = ""
+    """A finer word than the state, by which the search finds the row too."""
+    estimated: bool = False
+    """Whether its score and its figures are from summaries."""
+
+
+class Section(NamedTuple):
+    """A part of the page, between the findings and the records, that only one kind of report has."""
+
+    template: str
+    content: Any
+    """The template has it under this name."""
+    assets: Sequence[str] = ()
+    """Its style sheets and scripts, such as `scripts/norms.js`. All of a page's scripts share one scope."""
 
 
 @dataclass(frozen=True, slots=True)
 class View:
     title: str
     headline: str
-    tone: Literal["bad", "partial", "good"]
+    tone: Tone
     findings: Sequence[tuple[Finding, bool]]
     """Each with whether it is known from an accepted report."""
     remarks: Sequence[tuple[str, str]]
@@ -39,3 +54,8 @@ class View:
     """The names of each row's figures."""
     aside: str = ""
     """A quiet line on what is nothing to worry about."""
+    lower_bounds: Sequence[str] = ()
+    """Those of `figures` that an estimated row has only a lower bound of."""
+    has_steps: bool = False
+    """Whether the run went past its first step, so that step 0 is worth naming too."""
+    sections: Sequence[Section] = ()

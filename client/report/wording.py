@@ -49,12 +49,12 @@ def records_of(finding: Finding) -> list[Location]:
     return [finding, *finding.repeats]
 
 
-def title(record: Location) -> str:
-    """The record, its module and its step."""
+def title(record: Location, *, with_step: bool = False) -> str:
+    """The record, its module and its step. Step 0 is named only `with_step`."""
     text = record.record + (f" in {record.module}" if record.module else "")
     if isinstance(record, Finding) and record.module and record.module_type:
         text += f" ({record.module_type})"
-    return text + (f", step {record.step}" if record.step else "")
+    return text + (f", step {record.step}" if record.step or with_step else "")
 
 
 def place(record: Location) -> str:

@@ -1,15 +1,13 @@
-"""The support matrix, op by dtype, for the terminal and as a page."""
+"""The support matrix, op by dtype, and its lines for a terminal."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.resources import files
 
 from rich.text import Text
 
-from opscope.client.report.templating import templates
-from opscope.client.report.wording import count, listing
+from opscope.client.report.wording import count
 from opscope.client.sweep.plan import DTYPES
 from opscope.client.sweep.support import FAILURES, Support
 from opscope.hooks.printable import printable
@@ -62,11 +60,6 @@ class Matrix:
         tone = "wrong" if any(result.is_new_failure for result in self.failures) else "pass"
         line = f"{self.headline}; {cases} in {seconds:.1f} s on {count(len(self.devices), 'device')}"
         yield Text(line, _STYLES[tone if self.complete else "unsupported"])
-
-    def page(self, versions: Mapping[str, str]) -> str:
-        style = (files("opscope.client.report") / "templates" / "report.css").read_text(encoding="utf-8")
-        template = templates(html=True).get_template("sweep.html")
-        return template.render(matrix=self, devices=listing(self.devices), versions=versions, style=style)
 
     def _table(self) -> Iterator[Text]:
         shown = self.rows

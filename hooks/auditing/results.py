@@ -43,6 +43,11 @@ class Verdict(Location):
 
     score: float | None = None
     """Its error as a multiple of its allowance, so 1 is the limit. Finite; None if it was not checked."""
+    module_type: str = field(default="", kw_only=True)
+
+    @classmethod
+    def at(cls, record: Record, *args: Any, **kwargs: Any) -> Verdict:
+        return super(Verdict, cls).at(record, *args, module_type=record.module_type, **kwargs)
 
 
 @dataclass(frozen=True, slots=True)

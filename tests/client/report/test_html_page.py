@@ -54,7 +54,7 @@ def test_a_finding_shows_its_source_and_leads_to_its_record(opened, report_of, f
     page = opened(report_of(finding(), fine=300, unchecked=[Unchecked("rand.0.forward", "rand", "random")]))
     assert page.inner_text("h1") == "1 finding; 301 of 302 records checked on cpu:0"
     assert page.inner_text("code.blamed") == "    return F.gelu(x)"
-    assert page.inner_text("#remarks") == "Not checked (random)\nrand (1)"
+    assert page.inner_text("header .aside") == "Nothing to judge: random (1)"
     page.click("text=Show among the records")
     playwright.expect(page.locator("[aria-selected=true]")).to_contain_text("gelu.1.forward")
     playwright.expect(page.locator("[aria-selected=true]")).to_be_in_viewport()
@@ -82,14 +82,14 @@ def test_50000_records_can_be_searched_browsed_and_zoomed(opened, report_of, fin
     page.mouse.down()
     page.mouse.move(box["x"] + 307, box["y"] + 100)
     page.mouse.up()
-    assert page.evaluate("range[1] - range[0]") < 500
+    assert page.evaluate("explorer.plot.range[1] - explorer.plot.range[0]") < 500
     page.click("text=Show all")
-    assert page.evaluate("range") == [0, 50_000]
+    assert page.evaluate("explorer.plot.range") == [0, 50_000]
 
 
 def test_a_point_of_the_plot_names_and_selects_its_record(opened, report_of, finding):
     page = opened(report_of(finding()))
-    point = page.evaluate("({x: scales().x(3), y: scales().y(records[3])})")
+    point = page.evaluate("({x: explorer.plot.scales.x(3), y: explorer.plot.scales.y({score: 50})})")
     page.hover("#plot", position=point)
     assert "gelu.1.forward" in page.inner_text("#tip")
     page.click("#plot", position=point)

@@ -1,4 +1,5 @@
 from opscope.client.sweep.matrix import Matrix
+from opscope.client.sweep.page import page
 from opscope.client.sweep.support import Support
 
 
@@ -26,5 +27,5 @@ def test_the_terminal_leaves_out_only_ops_that_pass_and_ends_with_new_failures()
 def test_text_stays_text_in_the_page():
     text = '"><script>alert(1)</script>'
     results = [Support(text, text, status, message=text, case=text) for status in ("unsupported", "wrong")]
-    page = Matrix(results, complete=True).page({text: text})
-    assert "<script" not in page and "&lt;script" in page
+    html = page(Matrix(results, complete=True), {text: text})
+    assert text not in html and "&lt;script" in html
