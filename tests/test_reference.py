@@ -110,7 +110,9 @@ def test_a_commands_row_lists_its_own_flags(command):
         listed |= {f"--{name}" for name in FILTERS}
     flags = flags_of(_parser(command))
     assert (
-        listed <= flags <= listed | (flags_of(shared) if re.search("TARGET|TABLE|--timeout", row) else set())
+        listed
+        <= flags
+        <= listed | (flags_of(shared) if re.search("TARGET|TABLE|sweep|--timeout", row) else set())
     )
 
 

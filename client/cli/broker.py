@@ -30,10 +30,15 @@ def run(arguments: argparse.Namespace) -> int:
     return serve(arguments, lambda service: "The broker is ready. Add devices with `opscope worker`.")
 
 
+def addresses(arguments: argparse.Namespace) -> tuple[Listen | None, Listen | None]:
+    """Those of `--listen` and `--metrics`."""
+    listen = Listen.parse(arguments.listen) if arguments.listen else None
+    return listen, _metrics_address(arguments.metrics) if arguments.metrics else None
+
+
 def serve(arguments: argparse.Namespace, start_workers: Callable[[Service], str]) -> int:
     """Runs a broker until it is told to stop. `start_workers` says what is ready."""
-    listen = Listen.parse(arguments.listen) if arguments.listen else None
-    metrics = _metrics_address(arguments.metrics) if arguments.metrics else None
+    listen, metrics = addresses(arguments)
     log_to(sys.stderr, "warning")
 
     def run_service(ready: Callable[[], None]) -> int:

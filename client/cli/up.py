@@ -27,6 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _run_on_slurm(arguments, init)
     if arguments.passed_on:
         raise UsageError("the words after -- are for sbatch; add --slurm N, or leave them out")
+    broker.addresses(arguments)  # A typing mistake is refused before the devices are looked for.
     devices = discover(arguments.devices, init=bool(init))
 
     def start_workers(service: Service) -> str:

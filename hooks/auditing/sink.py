@@ -145,7 +145,7 @@ class AuditSink(Sink):
             self._corruption.follow(record, fault)
             if fault:
                 self._nonfinite.disown(record)
-        elif forward.twin and not forward.call.custom:
+        elif forward.twin and TwinCheck.suits(record):
             self._conclude(record, forward, TwinCheck(record, forward, self._saved_inputs))
         else:
             self._conclude(record, forward, RecordCheck(record, forward, self._saved_inputs))

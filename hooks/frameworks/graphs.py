@@ -80,7 +80,7 @@ class Subgraph(ABC):
 
     @abstractmethod
     def stages(self) -> Iterator[Variant]:
-        """Ever longer parts of the compiler's pipeline. The first, which has no name, compiles nothing.
+        """Ever longer parts of the compiler's pipeline. One that compiles nothing has no name.
 
         The last is the whole, and has no `how`. A back end whose stages are not known has no name either.
         """
@@ -122,7 +122,7 @@ class RegionCall(ABC):
 
     @abstractmethod
     def subgraphs(self, call: OpCall) -> Iterator[Subgraph]:
-        """The whole graph with the inputs of `call`: in its plainest form, then as it was traced."""
+        """The whole graph with the inputs of `call`: at its plainest, as traced, then with warm caches."""
 
     @property
     @abstractmethod

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 COMPILED = "compiled"
 """The name and the kind of the op that stands for a whole compiled graph."""
+TRACED_FUNCTION = "autograd_function"
+"""The name of a hand-written forward and backward that were traced into a graph."""
 
 
 class Site(NamedTuple):

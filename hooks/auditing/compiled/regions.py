@@ -16,12 +16,18 @@ from opscope.hooks.auditing.saved_inputs import SavedInputs
 from opscope.hooks.frameworks.graphs import Execution, Node, RegionCall
 from opscope.hooks.frameworks.replayer import NoReference
 from opscope.hooks.ops.call import Array, OpCall, Results
+from opscope.hooks.ops.op import TRACED_FUNCTION
 from opscope.hooks.ops.record import BACKWARD, FORWARD, Record
 from opscope.hooks.tensors.dtypes import name_of
 
 
 class TwinCheck(RecordCheck):
     """Of a built-in op of an eager twin. Its kernel is not the compiled one, so it is never `wrong`."""
+
+    @staticmethod
+    def suits(record: Record) -> bool:
+        """Whether the region's replay covers the op. A hand-written backward may still be wrong."""
+        return record.kind == "builtin" or (record.op == TRACED_FUNCTION and record.phase == FORWARD)
 
     def _judge(self) -> Judgement:
         record, traits = self._record, self._forward.traits

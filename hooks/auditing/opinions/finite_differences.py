@@ -78,14 +78,14 @@ class Differences:
             still = generator.permutation(count) < count // 2
             direction = scale_of(self.point).reshape(count, -1) * ~still[:, None]
             direction *= generator.uniform(0.5, 1, direction.shape)
-            _, outputs = self._at(_within_domain(self.point, step * direction.reshape(self.point.shape)))
+            _, outputs = self._at(within_domain(self.point, step * direction.reshape(self.point.shape)))
             changed = (_in_parts(outputs, count) != _in_parts(self._outputs, count)).any(1)
             if not changed[still].any() and np.count_nonzero(changed) > count / 8:
                 self.parts = count
                 return
 
     def slope(self, direction: Array, step: float) -> Slope:
-        direction = _within_domain(self.point, np.where(self._movable, step * direction, 0))
+        direction = within_domain(self.point, np.where(self._movable, step * direction, 0))
         points, results = zip(*(self._at(t * direction) for t in (-1, -0.5, 0.5, 1)), strict=True)
         centre, weights = _in_parts(self._outputs, self.parts), _in_parts(self._weights, self.parts)
         counts = np.isfinite(centre) & np.isfinite(weights) & (weights != 0)
@@ -158,10 +158,10 @@ def random_direction(point: Array, generator: np.random.Generator) -> Array:
 
 
 def random_shift(point: Array, step: float, generator: np.random.Generator) -> Array:
-    return _within_domain(point, step * random_direction(point, generator))
+    return within_domain(point, step * random_direction(point, generator))
 
 
-def _within_domain(point: Array, shift: Array) -> Array:
+def within_domain(point: Array, shift: Array) -> Array:
     """Drops the moves that may leave the op's domain. A kernel that asserts it would take the device down."""
     lowest, highest = np.nanmin(point), np.nanmax(point)
     reach = np.abs(shift)

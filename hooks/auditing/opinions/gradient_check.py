@@ -14,6 +14,7 @@ from opscope.hooks.auditing.opinions.finite_differences import (
     random_direction,
     scale_of,
     typical_size,
+    within_domain,
 )
 from opscope.hooks.auditing.results import Evidence, Worst
 from opscope.hooks.ops.call import Array, OpCall
@@ -66,6 +67,8 @@ def check_direction(differences: Differences, direction: Array, steps: list[floa
         if tried[step].smooth:
             break
     step, slope = min(tried.items(), key=lambda item: item[1].tolerance[-1])
+    # What stood still at the edge of the domain must stay so at the shorter steps, or their errors differ.
+    direction = within_domain(differences.point, step * direction) / step
 
     suspects = slope.scores > 1
     for share in _CONFIRMING_STEPS:

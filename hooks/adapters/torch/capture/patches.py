@@ -15,10 +15,10 @@ from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFun
 from torch.utils.checkpoint import CheckpointFunction
 
 from opscope.hooks.adapters.torch.capture.function_mode import sees
-from opscope.hooks.adapters.torch.capture.graph_lines import map_lines
+from opscope.hooks.adapters.torch.capture.graph_lines import map_lines, traced_site
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.libraries import OWN_FOLDERS
-from opscope.hooks.ops.op import Op
+from opscope.hooks.ops.op import TRACED_FUNCTION, Op
 from opscope.hooks.recording.patch import Patch
 from opscope.hooks.recording.recorder import Interceptor, running_recorder
 
@@ -39,11 +39,12 @@ _PLUMBING = (
     "torch.nn.modules._functions.BackwardHook",
     "torch.nn.parallel.distributed",
 )
+_TRACED = "torch._functorch.autograd_function.AutogradFunctionApply"
 
 
 @contextmanager
 def applied() -> Iterator[None]:
-    with _MODULE_CALL, _FUNCTION_APPLY, _NEW_CONTEXT, _SCRIPT_CALL, _GRAPH_REPLAY:
+    with _MODULE_CALL, _FUNCTION_APPLY, _NEW_CONTEXT, _SCRIPT_CALL, _GRAPH_REPLAY, _NODE_RUN:
         yield
 
 
@@ -80,7 +81,8 @@ def _watching_functions(apply: Any) -> Any:
             args = (recorder.modules.pinned(args[0]), *args[1:])
         if recorder is None or path.startswith(_PLUMBING) or not sees(recorder):
             return function(*args, **kwargs)
-        op = Op(cls.__name__, f"{path}.apply", "torch", "custom", shows_inside=True)
+        name = TRACED_FUNCTION if path.startswith(_TRACED) else cls.__name__
+        op = Op(name, f"{path}.apply", "torch", "custom", shows_inside=True)
         return recorder.record(op, function, args, kwargs)
 
     return classmethod(call_function)
@@ -95,6 +97,19 @@ def _noting_escapes(start: Callable[..., None]) -> Callable[..., None]:
             recorder.unseen(_ESCAPED.format(cls.__name__))
 
     return start_context
+
+
+def _placing_nodes(run_node: Callable[..., Any]) -> Callable[..., Any]:
+    """An exported program that was unflattened runs its graphs in an interpreter."""
+
+    def run_at_its_line(interpreter: torch.fx.Interpreter, node: torch.fx.Node) -> Any:
+        recorder = running_recorder()
+        if recorder is None or not recorder.sees_ops() or "stack_trace" not in node.meta:
+            return run_node(interpreter, node)
+        with recorder.node(traced_site(node)):
+            return run_node(interpreter, node)
+
+    return run_at_its_line
 
 
 def _noting(gap: tuple[str, str], call: Any) -> Callable[..., Any]:
@@ -118,3 +133,4 @@ else:  # From PyTorch 2.14 on it is compiled, and such a name leads straight the
     _NEW_CONTEXT = Patch(BackwardCFunction, "__init__", _noting_escapes)
 _SCRIPT_CALL = Patch(torch._C.ScriptFunction, "__call__", functools.partial(_noting, _SCRIPTED))
 _GRAPH_REPLAY = Patch(torch.cuda.CUDAGraph, "replay", functools.partial(_noting, _REPLAYED))
+_NODE_RUN = Patch(torch.fx.Interpreter, "run_node", _placing_nodes)

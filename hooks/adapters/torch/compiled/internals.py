@@ -11,6 +11,7 @@ import os
 import pkgutil
 import re
 import sys
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import CellType, FrameType
@@ -44,12 +45,16 @@ _KERNEL = re.compile(r"^(\w+) = async_compile\.\w+\(", re.MULTILINE)
 
 NO_CACHES = {
     "torch._inductor.config.fx_graph_cache": False,
-    "torch._inductor.config.fx_graph_remote_cache": False,
     "torch._functorch.config.enable_autograd_cache": False,
+}
+NO_REMOTE_CACHES = {
+    "torch._inductor.config.fx_graph_remote_cache": False,
     "torch._functorch.config.enable_remote_autograd_cache": False,
 }
 REMEDIES: tuple[tuple[str, Any, tuple[str, ...]], ...] = (
     # A setting, its safer value, and the stages that it bears on.
+    ("torch._functorch.config.enable_autograd_cache", False, ("cache",)),
+    ("torch._inductor.config.fx_graph_cache", False, ("cache",)),
     ("torch._functorch.config.activation_memory_budget", 1.0, ("partitioner", "inductor")),
     ("torch._dynamo.config.specialize_float", True, ("aot_autograd", "decomposition", "inductor")),
     ("torch._functorch.config.view_replay_for_aliased_outputs", False, ("aot_autograd",)),
@@ -232,7 +237,7 @@ def setting(name: str) -> Any:
 
 @contextmanager
 def compiling_apart(settings: Mapping[str, Any]) -> Iterator[list[str]]:
-    """Inside it, graphs compile with `settings`, and touch none of the user's caches. Gives their kernels."""
+    """Inside it, graphs compile with `settings`, and with caches that start empty. Gives their kernels."""
     from torch._inductor.graph import GraphLowering
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
@@ -241,9 +246,10 @@ def compiling_apart(settings: Mapping[str, Any]) -> Iterator[list[str]]:
     with ExitStack() as stack:
         for module in map(pkgutil.resolve_name, CONFIGS):
             prefix = f"{module.__name__}."
-            chosen = {**settings, **NO_CACHES}.items()
+            chosen = {**settings, **NO_REMOTE_CACHES}.items()
             own = {name.removeprefix(prefix): value for name, value in chosen if name.startswith(prefix)}
             stack.enter_context(module.patch(own))
+        stack.enter_context(setting("torch.compiler.config").patch(cache_key_tag=uuid.uuid4().hex))
         stack.enter_context(mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder))
         stack.enter_context(
             mock.patch.object(

@@ -29,7 +29,13 @@ class Compilation:
     """The compiler's, by their full names, where they are not the defaults."""
     dynamic: bool
     """Whether a size or a number was left symbolic."""
+    cached: bool = False
+    """Whether to compile it again with the caches on, after a call with other floats has filled them."""
     reused: dict[str, Callable[..., Any]] = field(default_factory=dict)
+
+    @property
+    def settings_again(self) -> dict[str, Any]:
+        return {**self.settings, **({} if self.cached else internals.NO_CACHES)}
 
 
 class How(NamedTuple):
@@ -54,7 +60,7 @@ def compile_again(
     With `reuse`, a graph with the same code is compiled only once.
     """
     backend, options = compilation.backend.function, compilation.backend.options
-    settings = {**compilation.settings, **how.settings}
+    settings = {**compilation.settings_again, **how.settings}
     if how.stage or how.backend:
         backend, options = how.backend or internals.stage_backend(how.stage), {}
     with internals.compiling_apart(settings) as kernels:

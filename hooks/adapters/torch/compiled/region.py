@@ -223,9 +223,14 @@ class TorchRegionCall(RegionCall):
             gradients(self._twin_outputs, weights, self._twin_inputs)
 
     def subgraphs(self, call: OpCall) -> Iterator[Subgraph]:
-        for module in dict.fromkeys((self._region.plain, self._region.graph)):
+        region, context = self._region, self._context(call)
+        forms = [(module, context) for module in dict.fromkeys((region.plain, region.graph))]
+        if any(node.meta["is_float"] for node in region.plain.graph.nodes):
+            cached = dataclasses.replace(context.compilation, cached=True, reused={})
+            forms.append((region.plain, context._replace(compilation=cached)))
+        for module, each in forms:
             cut = Cut(module, call.template[0], call.inputs, self._placements)
-            yield TorchSubgraph(cut, self._context(call), call.grad_outputs)
+            yield TorchSubgraph(cut, each, call.grad_outputs)
 
     def _context(self, call: OpCall) -> Context:
         assert self._region.compilation

@@ -33,26 +33,27 @@ def op(inputs):
 """
 
 
-def earlier_template(cut: Cut) -> tuple[Any, ...] | None:
-    """The arguments with the floats of the call that compiled the region, if those were others."""
-    placeholders = cut.module.graph.find_nodes(op="placeholder")
-    earlier = tuple(
-        node.meta["earlier"] if type(given) is float and node.meta["earlier"] is not None else given
-        for node, given in zip(placeholders, cut.template, strict=True)
-    )
+def earlier_template(cut: Cut, compilation: Compilation) -> tuple[Any, ...] | None:
+    """The arguments with the floats of the call that compiled the region or filled the caches, if others."""
+
+    def before(node: fx.Node, given: Any) -> Any:
+        if type(given) is not float or node.meta["earlier"] is None:
+            return given
+        return (given * 0.75 or 0.25) if compilation.cached else node.meta["earlier"]
+
+    earlier = tuple(map(before, cut.module.graph.find_nodes(op="placeholder"), cut.template))
     return None if earlier == cut.template else earlier
 
 
 def source_of(cut: Cut, compilation: Compilation, grad_enabled: bool, mismatch: bool) -> str:
     backend = compilation.backend
-    settings = {**compilation.settings, **internals.NO_CACHES}
     arguments = {**backend.options, "dynamic": compilation.dynamic, "fullgraph": True}
     given = repr(backend.function) if isinstance(backend.function, str) else "find(FUNCTION)"
     lines = [
         *(f"import {module}" for module in internals.CONFIGS),
         *dict.fromkeys(_imports(cut.module)),
         "",
-        *(f"{name} = {value!r}" for name, value in settings.items() if _is_literal(value)),
+        *(f"{name} = {value!r}" for name, value in compilation.settings_again.items() if _is_literal(value)),
         "\n",
         *_definitions("graph", cut.module),
         "def compiled(*args):",
@@ -62,7 +63,7 @@ def source_of(cut: Cut, compilation: Compilation, grad_enabled: bool, mismatch: 
         *(f"    {line}" for line in _layout(cut)),
         f"    with torch.set_grad_enabled({grad_enabled}):",
     ]
-    if earlier := earlier_template(cut):
+    if earlier := earlier_template(cut, compilation):
         lines.append(f"        function({_copies(earlier)})  # An earlier call, with other numbers.")
     lines += [
         "        torch.manual_seed(0)",

@@ -76,7 +76,7 @@ class TorchSubgraph(Subgraph):
         context, cut = self._context, self._cut
         how: How = variant.how if variant and variant.how else How()
         with self._as_called(), compile_again(cut.module, context.compilation, how) as (compiled, kernels):
-            if earlier := script.earlier_template(cut):  # A number may have been baked in by an earlier call.
+            if earlier := script.earlier_template(cut, context.compilation):  # It may bake a number in.
                 compiled(*self._arguments(earlier)[1])
             sources, args = self._arguments()
             torch.manual_seed(0)
@@ -112,6 +112,9 @@ class TorchSubgraph(Subgraph):
 
     def stages(self) -> Iterator[Variant]:
         backend = self._context.compilation.backend
+        if self._context.compilation.cached:  # It was right without them.
+            yield Variant("cache", None)
+            return
         yield Variant("", How(stage="dynamo"))
         if backend.function == "inductor":
             yield from (Variant(stage, How(stage=stage)) for stage in _INDUCTOR_STAGES)
@@ -123,7 +126,7 @@ class TorchSubgraph(Subgraph):
 
     def remedies(self, stage: str | None) -> Iterator[Variant]:
         compilation = self._context.compilation
-        if compilation.dynamic:
+        if compilation.dynamic and stage != "cache":
             yield Variant("torch.compile(..., dynamic=False)", How(static=True))
         if compilation.backend.options:
             yield Variant("torch.compile(...) without its mode and options", How(plain=True))

@@ -177,7 +177,7 @@ def decompositions():
 
 PROGRAMS = [
     *(in_place, breaks, many_sizes, checkpoint_inside, checkpoint_outside, autocast_outside, autocast_inside),
-    *(dropouts, backward_inside, views_and_writes, written_activation, branches),
+    *(dropouts, backward_inside, views_and_writes, written_activation, branches, autograd_function),
 ]
 FORWARD_ONLY = [function_transform, inference, of_their_dtype, decompositions]
 
@@ -400,7 +400,24 @@ def test_a_capture_records_a_region_as_one_op_with_its_gradients():
     )
 
 
-def test_an_exported_program_is_audited_op_by_op_with_its_original_lines(audited):
+def test_a_hand_written_backward_inside_a_region_is_checked_against_its_forward(audited):
+    class Halved(Square):
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0]
+
+    def function(x):
+        squares = Halved.apply(x.sin())
+        return squares.cos()
+
+    near_the_edge = torch.tensor([1.541, -0.293, -2.179, 0.568, -1.085], requires_grad=True)  # sin is 0.9996.
+    [finding] = audited(lambda: train(compiled(function), near_the_edge)).findings
+    assert (finding.op, finding.phase) == ("autograd_function", "backward")
+    assert finding.line == line_of(function, "Halved")
+
+
+@pytest.mark.parametrize("as_module", [torch.export.ExportedProgram.module, torch.export.unflatten])
+def test_an_exported_program_is_audited_op_by_op_with_its_original_lines(audited, as_module):
     class Positions(nn.Module):
         def forward(self, x):
             with torch.no_grad():
@@ -409,11 +426,11 @@ def test_an_exported_program_is_audited_op_by_op_with_its_original_lines(audited
 
     def program():
         exported = torch.export.export(nn.Sequential(Block().eval(), Positions()), (torch.randn(6, 8),))
-        exported.module()(torch.randn(6, 8))
+        as_module(exported)(torch.randn(6, 8))
 
     report = audited(program)
     [finding] = report.findings
     assert report.complete, (report, report.unchecked)
-    assert (finding.kind, finding.module, finding.line) == ("lossy", "1", line_of(Positions, "arange"))
+    assert (finding.kind, finding.module[0], finding.line) == ("lossy", "1", line_of(Positions, "arange"))
     places = {(row.verdict.op, row.verdict.module, row.verdict.line) for row in report._rows()}
     assert ("tanh", "0", line_of(Block, "torch.tanh")) in places
