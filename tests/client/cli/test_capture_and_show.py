@@ -1,12 +1,14 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from opscope.client.cli.main import main
-from opscope.hooks import Trace
+from opscope.hooks import Trace, capture, wrap_primitive
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "trace-v1.opscope"
 PROGRAM = """
@@ -94,6 +96,20 @@ def test_show_prints_a_plain_table_without_a_framework(cli):
         "   0  linear.0.backward  0       model.py:2  float32[2,2]    1    2   1.5  3.162",
     ]
     assert " torch" not in done.stderr
+
+
+def test_show_can_list_only_the_records_with_a_nan_or_inf(tmp_path, capsys):
+    with capture(path=tmp_path / "run"):
+        spoilt = wrap_primitive(lambda x: x * np.inf, "spoil")(wrap_primitive(np.exp)(np.ones(3)))
+        wrap_primitive(np.tanh)(spoilt)
+
+    def listed(*words):
+        assert main(["show", str(tmp_path / "run"), *words, "--nonfinite"]) == 0
+        return capsys.readouterr().out
+
+    assert re.findall(r"(\w+).0.forward", listed()) == ["spoil"]
+    assert re.findall(r"(\w+).0.forward", listed("-v")) == ["spoil", "tanh"]
+    assert "No NaN or Inf" in listed("exp")
 
 
 def test_show_can_list_inputs_and_arguments(capsys):
