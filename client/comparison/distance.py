@@ -70,23 +70,29 @@ def _between_summaries(a: Summary, b: Summary, size: int) -> Distance | None:
     if not (a.norm or b.norm) or (a[:4] == b[:4] and list(a.sketch) == list(b.sketch)):
         return _SAME._replace(estimated=True)
     at_ends = max(abs(a.min - b.min), abs(a.max - b.max))
-    # The sketches estimate the distance. The other three are bounds that it can't be below.
-    apart = max(
-        math.dist(a.sketch, b.sketch), abs(a.norm - b.norm), abs(a.mean - b.mean) * size**0.5, at_ends
-    )
-    if not math.isfinite(apart):
+    if not math.isfinite(a.norm + b.norm + at_ends + math.hypot(*a.sketch, *b.sketch)):
         return None
-    lengths = math.hypot(*a.sketch) * math.hypot(*b.sketch)
-    product = math.fsum(x * y for x, y in zip(a.sketch, b.sketch, strict=True))
+    # The norms are exact, so the sketches need only estimate the angle. The means and the ends are bounds.
+    along, across = abs(a.norm - b.norm), math.sqrt(a.norm) * math.sqrt(b.norm)
+    apart = math.hypot(along, across * _chord(a, b) if across else 0.0)
+    apart = min(max(apart, abs(a.mean - b.mean) * size**0.5, at_ends), a.norm + b.norm)
     max_abs = max(at_ends, abs(a.mean - b.mean), abs(a.norm - b.norm) / size**0.5)
     return Distance(
         error=apart / max(a.norm, b.norm),
         scale=_ratio(b.norm, a.norm),
-        cosine=_cosine(product, lengths),
+        cosine=_cosine(1 - (apart - along) / across * (apart + along) / across / 2, 1) if across else None,
         max_abs=max_abs,
         max_rel=_ratio(max_abs, max(abs(a.min), abs(a.max))),
         estimated=True,
     )
+
+
+def _chord(a: Summary, b: Summary) -> float:
+    """How far apart the two tensors would be if each had a norm of 1."""
+    first, second = ([each / side.norm for each in side.sketch] for side in (a, b))
+    direct, opposed = math.dist(first, second), math.dist(first, [-each for each in second])
+    # An estimate errs by a share of its length, so the shorter of the two is the better.
+    return math.sqrt(min(direct**2, 2) if direct <= opposed else 4 - min(opposed**2, 2))
 
 
 def _between_values(a: NDArray[Any], b: NDArray[Any]) -> Distance | None:
