@@ -91,11 +91,11 @@ RECURRENT = "lstm gru rnn_tanh rnn_relu"
 CELLS = "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"
 NATIVE_BATCH_NORMS = """
     native_batch_norm native_batch_norm_legit native_batch_norm_legit_no_training cudnn_batch_norm
-    miopen_batch_norm
+    miopen_batch_norm batch_norm_with_update
 """
 BATCH_NORMS = f"""
     batch_norm batch_norm_stats batch_norm_elemt batch_norm_update_stats batch_norm_gather_stats
-    batch_norm_gather_stats_with_counts batch_norm_with_update {NATIVE_BATCH_NORMS}
+    batch_norm_gather_stats_with_counts {NATIVE_BATCH_NORMS}
 """
 LAYER_NORMS = "layer_norm native_layer_norm"
 NORMS = """

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.hooks.auditing.gaps import UNREADABLE
-from opscope.hooks.auditing.judgement import Fault
+from opscope.hooks.auditing.judgement import Fault, Judgement
+from opscope.hooks.auditing.opinions.distribution import TOO_FEW
+from opscope.hooks.auditing.opinions.selection import opinion_on_random
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.results import Evidence, Finding
 from opscope.hooks.auditing.trials.device_call import DeviceCall
@@ -18,6 +20,7 @@ from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import NoReference, Replayer
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.ops.call import OpCall, Results
+from opscope.hooks.ops.traits import RANDOM, traits_of
 from opscope.worker.cases.finding import finding_of
 from opscope.worker.cases.runner import time_limit
 from opscope.worker.sweep.case import Case, Form
@@ -72,7 +75,8 @@ class Checker:
             return
         forward = self._judged(case, ran, host)
         yield forward
-        if case.backward and forward.status != "wrong" and (call := backward_of(case, ran.call, ran.results)):
+        goes_on = case.backward and forward.status != "wrong" and traits_of(call.op).skip != RANDOM
+        if goes_on and (call := backward_of(case, ran.call, ran.results)):
             yield from self._check_backward(case, call)
 
     def _check_backward(self, case: Case, call: OpCall) -> Iterator[Outcome]:
@@ -87,11 +91,13 @@ class Checker:
         if not fault:
             if not ran.results.outputs:
                 return Outcome("unchecked", ran.call, "it returns no tensor")
-            judgement = REFERENCE.judge(*as_returned(case, ran.call, ran.results))
+            returned = as_returned(case, ran.call, ran.results)
+            judgement = _by_law(ran, *returned) or REFERENCE.judge(*returned)
             if not (fault := judgement.fault):
                 reason = ": ".join(filter(None, (judgement.reason, judgement.detail)))
                 return Outcome("unchecked" if judgement.score is None else "pass", ran.call, reason)
-            fault = _with_evidence_of(fault, case, ran.call, host.results if host else None)
+            is_random = traits_of(ran.call.op).random  # The host's draws say nothing of the device's.
+            fault = _with_evidence_of(fault, case, ran.call, host.results if host and not is_random else None)
         return Outcome("wrong", ran.call, finding=finding_of(ran.call, ran.results, fault))
 
     def _on_host(self, call: OpCall) -> DeviceCall | None:
@@ -110,6 +116,14 @@ class Checker:
                     raise DeviceFailed(_first_line(error)) from error
                 return error
         return run
+
+
+def _by_law(ran: DeviceCall, call: OpCall, got: Results) -> Judgement | None:
+    """For a random op. Of a few draws, all that can be asked is that each is possible."""
+    traits = adapter(call.framework, Replayer).traits(call)
+    opinion = opinion_on_random(call, traits, ran.first_output()) if traits.random else None
+    judgement = opinion.on(call, got) if opinion else None
+    return Judgement(0.0, detail=TOO_FEW) if judgement and judgement.detail == TOO_FEW else judgement
 
 
 def _refused(call: OpCall, error: Exception) -> Outcome:

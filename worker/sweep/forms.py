@@ -11,6 +11,7 @@ from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.samples import Samples
 from opscope.hooks.ops.arguments import TensorSlot
 from opscope.hooks.ops.call import Array, OpCall, Results
+from opscope.hooks.ops.traits import traits_of
 from opscope.hooks.tensors.formats import limits_of
 from opscope.hooks.tensors.guards import GUARD, contiguous_strides, pattern
 from opscope.worker.sweep.case import Case, Form
@@ -65,6 +66,7 @@ def backward_of(case: Case, call: OpCall, got: Results) -> OpCall | None:
         strides = recorded if recorded and len(recorded) == output.ndim else _strides(case, output)
         real, imaginary = random.uniform(-2, 2, (2, *output.shape))
         values = real + 1j * imaginary if output.dtype.kind == "c" else real
+        values *= position not in traits_of(call.op).ignored
         gradients.append(as_seen_through(np.asarray(values), strides).astype(output.dtype))
         layouts.append(strides)
     return replace(call, grad_outputs=gradients, grad_strides=layouts)

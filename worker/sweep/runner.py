@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
+from opscope.hooks.auditing.opinions.distribution import TOO_FEW
 from opscope.hooks.auditing.trials.notation import written_out
 from opscope.hooks.auditing.trials.shrinking import shrink
 from opscope.hooks.frameworks.registry import adapter
@@ -23,6 +25,9 @@ from opscope.worker.sweep.cell import FRAMEWORK, Cell, RecordedCall, Status
 from opscope.worker.sweep.checker import Checker, Outcome
 from opscope.worker.sweep.variations import chosen_samples, variations
 
+_PLAIN_EXCESS = 2
+"""A case is not shrunk to the very edge of its allowance, where its repro would convince nobody."""
+
 
 class CellRunner:
     def __init__(self, cell: Cell, checker: Checker, shrinks: bool) -> None:
@@ -31,6 +36,7 @@ class CellRunner:
         self._counts: Counter[Status] = Counter()
         self._first: dict[Status, tuple[Case, Outcome]] = {}
         self._gaps: list[str] = []
+        self._is_tested = False  # A random op may pass every case with too few draws to show its law.
 
     def run(self) -> dict[str, Any]:
         """The fields of a result. A `wrong` one has a `finding` too."""
@@ -58,6 +64,7 @@ class CellRunner:
                 if outcome.status == "unchecked":
                     self._gaps.append(f"{outcome.call.phase}: {outcome.reason}")
                 elif outcome.status == "pass" and not outcome.call.backward:
+                    self._is_tested |= outcome.reason != TOO_FEW
                     passed.append(case.call)
             if self._counts["wrong"]:
                 break
@@ -78,13 +85,18 @@ class CellRunner:
             return {**_described(case, outcome), "message": f"{outcome.call.phase}: {outcome.reason}{rest}"}
         if self._gaps:
             return {"status": "unchecked", "message": self._gaps[0] + rest}
+        if not self._is_tested:
+            return {"status": "unchecked", "message": TOO_FEW}
         return {"status": "pass", "message": ""}
 
     def _smallest(self, case: Case, outcome: Outcome) -> Outcome:
         trial = replace(case, variation="shrunk", backward=outcome.call.backward)
+        least = min(_excess(outcome), _PLAIN_EXCESS)
 
         def fails(call: OpCall) -> Outcome | None:
-            wrong = (each for each in self._checker.check(replace(trial, call=call)) if each.finding)
+            wrong = (
+                each for each in self._checker.check(replace(trial, call=call)) if _excess(each) >= least
+            )
             return next((each for each in wrong if each.call.backward == outcome.call.backward), None)
 
         return shrink(case.call, outcome, fails, lambda call: self._checker.measure(call) is not None)[1]
@@ -101,3 +113,7 @@ class CellRunner:
 
 def _described(case: Case, outcome: Outcome) -> dict[str, Any]:
     return {"status": outcome.status, "variation": case.variation, "case": written_out(outcome.call)}
+
+
+def _excess(outcome: Outcome) -> float:
+    return (outcome.finding.excess or math.inf) if outcome.finding else 0

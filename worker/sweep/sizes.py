@@ -14,6 +14,7 @@ from opscope.hooks.auditing.trials.layouts import channels_last, laid_out, trans
 from opscope.hooks.auditing.trials.preconditions import slices_may_repeat, values_may_change
 from opscope.hooks.ops.call import OpCall
 from opscope.hooks.ops.resizing import Dimension, dimension_of, resized
+from opscope.hooks.ops.traits import traits_of
 from opscope.hooks.tensors.guards import contiguous_strides
 from opscope.worker.sweep.case import Case
 from opscope.worker.sweep.values import Random, redrawn
@@ -21,6 +22,8 @@ from opscope.worker.sweep.values import Random, redrawn
 LENGTHS = [2**power + step for power in range(4, 13) for step in (-1, 0, 1)]
 _MOST_ELEMENTS = 40_000
 """In an input or the results. It lets an axis take every length beside two short ones."""
+_LONGEST_FILTER = 33
+"""A convolution's work, and the memory of its replay, is its filter's size times its result's."""
 _SHORT = 3
 _MOST_AXES = 8
 _BULKY_LENGTHS = (5, 9, 17, 33, 65, 129)
@@ -69,7 +72,7 @@ def _shortened(call: OpCall, measure: Measure) -> OpCall:
 
 def _bulky(axes: Sequence[_Axis], measure: Measure, random: Random) -> OpCall | None:
     """One call with all its axes long at once, as it takes to fill several tiles of a matrix product."""
-    bulky = None
+    bulky, axes = None, [axis for axis in axes if not _spans_a_filter(axis.call, axis.dimension)]
     for length in _BULKY_LENGTHS if len(axes) > 1 else ():
         call = axes[0].call
         for axis in axes:
@@ -101,6 +104,12 @@ def reshaped(call: OpCall, shape: tuple[int, ...], random: Random) -> OpCall | N
 def _axes_of(call: OpCall, measure: Measure) -> Iterator[_Axis]:
     seen: set[tuple[int, int]] = set()
     results = measure(call) or 1
+
+    def power_of(dimension: Dimension) -> int:
+        """Of its length, that the results grow with. Those of `diag` grow with the square."""
+        grown = measure(resized(call, dimension, np.arange(4 * length) % length)) or results
+        return round(math.log(grown / results, 4))
+
     for position, axis in _first_axes(call):
         length = call.inputs[position].shape[axis]
         if (position, axis) in seen or not slices_may_repeat(call, position, axis):
@@ -108,17 +117,23 @@ def _axes_of(call: OpCall, measure: Measure) -> Iterator[_Axis]:
         dimension = dimension_of(call, position, axis, 4 * length, lambda each: measure(each) is not None)
         if not dimension or not all(slices_may_repeat(call, *each) for each in dimension.axes):
             continue
+        power, alone = power_of(dimension), Dimension(((position, axis),), False)
+        if power > 1 and power_of(alone) == 1:  # A product's rows and columns have one length by chance.
+            dimension, power = alone, 1
         seen.update(dimension.axes)
-        grown = measure(resized(call, dimension, np.arange(4 * length) % length)) or results
-        power = round(math.log(grown / results, 4))  # The results of `diag` grow with the square.
         largest = max(call.inputs[n].size for n, _ in dimension.axes)
         lengths = [
             each
             for each in LENGTHS
             if max(largest * each / length, results * (each / length) ** power) <= _MOST_ELEMENTS
+            and (each <= _LONGEST_FILTER or not _spans_a_filter(call, dimension))
         ]
         if lengths:
             yield _Axis(call, dimension, lengths)
+
+
+def _spans_a_filter(call: OpCall, dimension: Dimension) -> bool:
+    return traits_of(call.op).convolves and any(n == 1 and axis >= 2 for n, axis in dimension.axes)
 
 
 def _lengthened(call: OpCall, dimension: Dimension, length: int, random: Random) -> OpCall:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from opscope.hooks.auditing.trials.layouts import LAYOUTS, laid_out, permuted, sliced, transposed
 from opscope.hooks.ops.call import OpCall
+from opscope.hooks.ops.traits import RANDOM, traits_of
 from opscope.hooks.tensors.guards import GUARD, contiguous_strides
 from opscope.worker.sweep.case import Case, Form
 from opscope.worker.sweep.sizes import Measure, reshaped, size_cases
@@ -17,6 +19,7 @@ _VARIED_SAMPLES = 3
 _LEAST_ELEMENTS = 4
 _IMAGES = ((2, 3, 4, 5), (2, 3, 4, 4))
 """The second is for ops that need square matrices."""
+_MANY_DRAWS = (129, 257)
 _MANY_AXES = (2, 3, 2, 3, 2, 3)
 
 
@@ -28,6 +31,9 @@ def chosen_samples(samples: Sequence[OpCall], random: Random) -> list[OpCall]:
 
 def variations(samples: Sequence[OpCall], measure: Measure, random: Random) -> Iterator[Case]:
     """`samples` have passed."""
+    draws = bool(samples) and traits_of(samples[0].op).skip == RANDOM
+    if draws and (many := next(filter(None, map(_with_many_draws, samples)), None)):
+        yield Case(many, "many draws")
     usable = [call for call in samples if call.inputs and all(array.size for array in call.inputs)]
     usable = [call for call in usable if call.inputs[0].size >= _LEAST_ELEMENTS] or usable
     usable.sort(key=lambda call: -sum(length > 1 for array in call.inputs for length in array.shape))
@@ -42,8 +48,19 @@ def variations(samples: Sequence[OpCall], measure: Measure, random: Random) -> I
             if image and measure(image) is not None:
                 bases.append(image)
     yield from _layout_cases(bases)
-    yield from _value_cases(bases, random)
+    if not draws:  # Their inputs are a law's parameters.
+        yield from _value_cases(bases, random)
     yield from _form_cases(bases)
+
+
+def _with_many_draws(call: OpCall) -> OpCall | None:
+    """For a random factory, whose size is an argument."""
+    args, kwargs = call.template
+    sizes = [each for each in (*args, kwargs.get("size")) if isinstance(each, tuple | list)]
+    if call.inputs or not sizes:
+        return None
+    larger = tuple(_MANY_DRAWS if each is sizes[0] else each for each in args)
+    return replace(call, template=(larger, kwargs | {"size": _MANY_DRAWS} if "size" in kwargs else kwargs))
 
 
 def _layout_cases(bases: Sequence[OpCall]) -> Iterator[Case]:

@@ -21,6 +21,7 @@ from opscope.hooks.tensors.formats import FLOAT32_EPS, eps_of
 
 FALSE_ALARM_RATE = 1e-9
 """For each call of a correct op."""
+TOO_FEW = "it drew too few numbers to test"
 
 _FEWEST = 100
 _MOST = 1 << 18
@@ -33,7 +34,7 @@ _WHOLE = ("categorical", "without_replacement", "permutation")
 
 def judge_draws(draw: Draw, results: Array, subject: str = "its results") -> Judgement:
     if results.dtype.kind == "c" or results.dtype.names or not results.size:
-        return Judgement(reason=RANDOM)
+        return Judgement(reason=RANDOM, detail="" if results.size else TOO_FEW)
     parameters, eps, row = draw.parameters, eps_of(results.dtype), results.shape[-1] if results.ndim else 1
     if draw.law not in _WHOLE:
         parameters = tuple(_ends(p, results.shape) if np.ndim(p) else p for p in parameters)
@@ -46,7 +47,7 @@ def judge_draws(draw: Draw, results: Array, subject: str = "its results") -> Jud
         message = f"{count:,} of {subject}, such as {example:g}, cannot come from {law}"
         return Judgement(HIGHEST_SCORE, fault=Fault("wrong", message))
     if ranks.low.size < _FEWEST or _is_degenerate(draw):
-        return Judgement(reason=RANDOM, detail="it drew too few numbers to test")
+        return Judgement(reason=RANDOM, detail=TOO_FEW)
     # A kernel may draw from as few bits as its dtype has, so a probability is only that precise.
     slack = max(eps, FLOAT32_EPS)
     surprise, evidence = max(*_histogram(ranks, slack), *_neighbours(ranks, slack, row))

@@ -16,7 +16,7 @@ from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.frameworks.opinions import Opinions, ShippedReference
 from opscope.hooks.frameworks.registry import adapter, provides
 from opscope.hooks.frameworks.replayer import NoReference
-from opscope.hooks.ops.call import OpCall, Results
+from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.record import FORWARD, Record
 from opscope.hooks.ops.traits import RANDOM, Traits
 from opscope.hooks.recording.sink import LiveCall
@@ -53,17 +53,17 @@ class Selection:
             except NoReference as error:
                 return _Refused(error.reason, error.detail)
             return _Shipped(shipped, hand_written) if shipped else hand_written
-        if traits.skip == RANDOM:
-            return _Drawn()
-        dropout = opinions.dropout(replace(call, inputs=inputs))
-        if (
-            dropout
-            and outputs[0].size
-            and limits_of(outputs[0].dtype)
-            and outputs[0].shape == inputs[0].shape
-        ):
-            return DropoutOpinion(dropout, inputs[0], outputs[0])
-        return None
+        return opinion_on_random(replace(call, inputs=inputs), traits, outputs[0])
+
+
+def opinion_on_random(call: OpCall, traits: Traits, output: Array) -> Opinion | None:
+    """For a call of an op with the trait `random`, whose forward gave `output`. None if it drew nothing."""
+    if traits.skip == RANDOM:
+        return _Drawn()
+    dropout = adapter(call.framework, Opinions).dropout(call)
+    if dropout and output.size and limits_of(output.dtype) and output.shape == call.inputs[0].shape:
+        return DropoutOpinion(dropout, call.inputs[0], output)
+    return None
 
 
 class _Drawn(Opinion):

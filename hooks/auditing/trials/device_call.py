@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from opscope.hooks.auditing.gaps import UNREADABLE
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence, Worst
 from opscope.hooks.auditing.trials.preconditions import stays_on_host
 from opscope.hooks.frameworks.caller import Caller
 from opscope.hooks.frameworks.registry import adapter
-from opscope.hooks.frameworks.replayer import Replayer
+from opscope.hooks.frameworks.replayer import NoReference, Replayer
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.frameworks.tensors import Tensors
 from opscope.hooks.ops.arguments import Constant, fill, leaves
@@ -43,6 +44,8 @@ class DeviceCall:
             for n, array in enumerate(call.inputs)
         ]
         self._memories: list[Any] = []
+        self._outputs: list[Any] = []
+        self._weighed: set[int] = set()  # The outputs that take a gradient. A norm's statistics take none.
         self.results = Results()
 
     def run(self) -> None:
@@ -53,10 +56,16 @@ class DeviceCall:
         if call.backward:
             gradients = self._caller.gradients(self._forward, inputs, call.requires_grad, self._gradient)
             self.results = Results([None if each is None else self._read(each) for each in gradients])
+            sent = [each if n in self._weighed else None for n, each in enumerate(call.grad_outputs or ())]
+            self.call = replace(self.call, grad_outputs=sent)
             return
         outputs = [self._read(output) for output in self._forward(inputs)]
         self.results = Results([*outputs], {n: self._read(inputs[n]) for n in call.changes})
         self.call = replace(self.call, output_dtypes=[name_of(output.dtype) for output in outputs])
+
+    def first_output(self) -> Array:
+        """That of the forward pass, which a backward call runs too."""
+        return self._read(self._outputs[0])
 
     def stray_write(self) -> Fault | None:
         """A change to an input that the call should only read, or to the guard bytes round any input."""
@@ -94,7 +103,8 @@ class DeviceCall:
         args, kwargs = fill(call.template, inputs, self._resolve)
         returned = _function_of(call)(*args, **kwargs)
         outputs = [leaf for leaf in leaves(returned) if self._tensors.is_tensor(leaf)]
-        return outputs or [inputs[position] for position in call.changes]
+        self._outputs = outputs or [inputs[position] for position in call.changes]
+        return self._outputs
 
     def _input(self, position: int) -> Any:
         call = self.call
@@ -108,7 +118,9 @@ class DeviceCall:
     def _gradient(self, position: int, _: Any) -> Any:
         assert self.call.grad_outputs
         gradient, strides = self.call.grad_outputs[position], self.call.grad_strides[position]
-        assert gradient is not None and strides is not None
+        if gradient is None or strides is None:
+            raise NoReference(UNREADABLE)
+        self._weighed.add(position)
         memory = self._placed(guarded(gradient, strides, 0, False), self._device)
         return self._caller.view(memory, gradient.shape, strides, 0)
 
