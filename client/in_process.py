@@ -21,6 +21,7 @@ from opscope.hooks.auditing.findings_log import OutcomeBuilder, Update
 from opscope.hooks.auditing.ranks.merge import merged
 from opscope.hooks.auditing.results import Outcome
 from opscope.hooks.auditing.user_references import References, check_references
+from opscope.hooks.recording.bypass import bypass_names
 from opscope.hooks.recording.filters import Filters
 from opscope.worker.user_code.wire import named
 
@@ -31,6 +32,7 @@ _ON_EVERY_RANK = "Run the same audit on every rank, or choose some with `ranks`"
 def audit(
     *,
     references: References | None = None,
+    bypass: str | Iterable[str] | None = None,
     ops: str | Iterable[str] | None = None,
     modules: str | Iterable[str] | None = None,
     phases: str | Iterable[str] | None = None,
@@ -51,7 +53,7 @@ def audit(
     filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
     caller = sys._getframe(2)
     own = OwnAudit(
-        f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}", filters, references or {}
+        f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}", filters, references or {}, bypass
     )
     del caller
     with own.running():
@@ -63,7 +65,10 @@ def audit(
 class OwnAudit:
     """In a job with ranks, its report is that of all the ranks that run an audit of this `name`."""
 
-    def __init__(self, name: str, filters: Filters, references: References) -> None:
+    def __init__(
+        self, name: str, filters: Filters, references: References, bypass: str | Iterable[str] | None = None
+    ) -> None:
+        self._bypass = bypass_names(bypass)
         check_references(references)
         self._references = {
             op: function_named(f) if isinstance(f, str) else f for op, f in references.items()
@@ -80,7 +85,10 @@ class OwnAudit:
         self._builder.outcome.init = init
         stopped, devices = "", set[str]()
         try:
-            with self._exchange.watching(), auditing(self._take, self._filters, self._references) as run:
+            with (
+                self._exchange.watching(),
+                auditing(self._take, self._filters, self._references, self._bypass) as run,
+            ):
                 devices = run.devices
                 yield
         except BaseException as error:

@@ -7,7 +7,7 @@ import contextlib
 import os
 
 from opscope.client.cli import launcher
-from opscope.client.cli.filters import add_filter_arguments, filter_options
+from opscope.client.cli.filters import add_bypass_argument, add_filter_arguments, filter_options
 from opscope.client.cli.outputs import output_path
 from opscope.client.cli.report_files import ReportFiles, add_report_arguments
 from opscope.client.cli.target import add_target_arguments, connect, require_file, target_files, target_of
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_reference,
         help="a plain version of a custom op, to judge it by; may be repeated",
     )
+    add_bypass_argument(parser)
     report = add_report_arguments(parser)
     report.add_argument(
         "--repro", metavar="DIR", type=output_path, help="write a standalone script for each finding"
@@ -52,6 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
             report = client.audit(
                 target,
                 references=references,
+                bypass=arguments.bypass,
                 on_progress=lambda so_far: show(
                     0,
                     so_far.activity
@@ -71,7 +73,7 @@ def _run_as_rank(
 
     files = ReportFiles(arguments, target_files(arguments), arguments.repro)
     filters = Filters.of(**filter_options(arguments))
-    own = OwnAudit("command", filters, references)
+    own = OwnAudit("command", filters, references, arguments.bypass)
     raised = False
     try:
         with contextlib.ExitStack() as stack:

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 
 from opscope.client.cli import launcher
 from opscope.client.cli.console import progress
-from opscope.client.cli.filters import add_filter_arguments, filter_options
+from opscope.client.cli.filters import add_bypass_argument, add_filter_arguments, filter_options
 from opscope.client.cli.outputs import check_outputs
 from opscope.client.cli.target import add_target_arguments, connect, target_files, target_of
 from opscope.client.errors import CLEAN, USER_AT_FAULT, UsageError
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser, ranks=True)
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help="the trace file to write")
     parser.add_argument("--tensors", action="store_true", help="keep every value, not only summaries")
+    add_bypass_argument(parser)
     add_filter_arguments(parser)
 
 
@@ -46,6 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
                     tensors=arguments.tensors,
                     path=path,
                     value=False,
+                    bypass=arguments.bypass,
                     on_progress=lambda records, size: show(records, f"{records:,} records, {decimal(size)}"),
                     **filter_options(arguments),
                 )
@@ -71,7 +73,9 @@ def _run_as_rank(target: str | Script, path: str, rank: int, arguments: argparse
     from opscope.hooks import capture
 
     wanted = arguments.ranks is None or rank in arguments.ranks
-    recording = capture(tensors=arguments.tensors, path=path, **filter_options(arguments))
+    recording = capture(
+        tensors=arguments.tensors, path=path, bypass=arguments.bypass, **filter_options(arguments)
+    )
     trace = None
     try:
         launcher.run_init(arguments)

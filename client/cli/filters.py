@@ -1,4 +1,4 @@
-"""The flags that choose which records a command keeps."""
+"""The flags that choose which records a command keeps, and which ops it bypasses."""
 
 from __future__ import annotations
 
@@ -21,6 +21,16 @@ def add_filter_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--level", choices=("op", "module"), default="op", help="record ops, or whole modules")
 
 
+def add_bypass_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--bypass",
+        metavar="OPS",
+        type=_words,
+        action="extend",
+        help="run these ops on the host's reference, forward and backward, such as gelu,silu",
+    )
+
+
 def filter_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Keyword arguments for `capture` and `audit`."""
     return {
@@ -31,7 +41,7 @@ def filter_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def _words(text: str) -> list[str]:
     words = text.replace(",", " ").split()
     if not words:
-        raise argparse.ArgumentTypeError("it is empty; leave the flag out to keep everything")
+        raise argparse.ArgumentTypeError("it is empty; give a value, or leave the flag out")
     return words
 
 

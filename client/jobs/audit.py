@@ -71,7 +71,9 @@ def audit(
         device = future.info.device if future.info else ""
         return replace(whole, device=device, last_op=builders[failed].outcome.last_op)
 
-    request = replace(request, settings={"filters": filters.as_dict(), "references": named})
+    request = replace(
+        request, settings={**request.settings, "filters": filters.as_dict(), "references": named}
+    )
     future = send([replace(request, on_event=partial(take, each), on_retry=each.clear) for each in builders])
     try:
         misplaced = max(future.result()) if nproc else future.result()

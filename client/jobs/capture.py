@@ -42,7 +42,8 @@ def capture(
 
         downloads = [_Download(os.path.abspath(each), moved) for each in paths]
         request = replace(
-            request, settings={"filters": filters.as_dict(), "tensors": tensors, "value": value}
+            request,
+            settings={**request.settings, "filters": filters.as_dict(), "tensors": tensors, "value": value},
         )
         future = send(
             [

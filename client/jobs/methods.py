@@ -66,6 +66,7 @@ class Jobs(ABC):
         path: str | os.PathLike[str] | None = None,
         value: bool = True,
         on_progress: Callable[[int, int], None] | None = None,
+        bypass: str | Iterable[str] | None = None,
         ops: str | Iterable[str] | None = None,
         modules: str | Iterable[str] | None = None,
         phases: str | Iterable[str] | None = None,
@@ -77,14 +78,15 @@ class Jobs(ABC):
 
         `tensors` keeps values as well as summaries. With `path`, records go to that file as they arrive.
         `value=False` leaves the target's result on the worker. `on_progress` is called with the numbers of
-        records and of bytes so far. The other arguments are the filters of `opscope.hooks.capture`.
+        records and of bytes so far. The other arguments are those of `opscope.hooks.capture`.
         Under `nproc` it gives a list by rank, and `run.opscope` stands for `run.rank0.opscope` and so on.
         """
         from opscope.client.jobs.capture import capture
+        from opscope.hooks.recording.bypass import bypass_names
         from opscope.hooks.recording.filters import Filters
 
         filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
-        request = Request("capture", target, args, kwargs or {})
+        request = Request("capture", target, args, kwargs or {}, {"bypass": bypass_names(bypass)})
         traces = capture(
             self._send_ranks, self._nproc, request, filters,
             tensors=tensors, path=path, value=value, on_progress=on_progress,
@@ -99,6 +101,7 @@ class Jobs(ABC):
         *,
         references: Mapping[str, Callable[..., Any] | str] | None = None,
         on_progress: Callable[[Outcome], None] | None = None,
+        bypass: str | Iterable[str] | None = None,
         ops: str | Iterable[str] | None = None,
         modules: str | Iterable[str] | None = None,
         phases: str | Iterable[str] | None = None,
@@ -110,13 +113,14 @@ class Jobs(ABC):
 
         `references` maps an op's name to a plain version of it: a callable, or `module:function`.
         `on_progress` is called with the verdicts and findings so far, as they arrive.
-        The other arguments are the filters of `opscope.hooks.capture`.
+        The other arguments are those of `opscope.hooks.capture`.
         """
         from opscope.client.jobs.audit import audit
+        from opscope.hooks.recording.bypass import bypass_names
         from opscope.hooks.recording.filters import Filters
 
         filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
-        request = Request("audit", target, args, kwargs or {})
+        request = Request("audit", target, args, kwargs or {}, {"bypass": bypass_names(bypass)})
         return audit(
             self._send_ranks,
             self._nproc,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from opscope.client.report import wording
-from opscope.hooks.auditing.gaps import ADVICE, NOTHING_TO_JUDGE
+from opscope.hooks.auditing.gaps import ADVICE, BYPASSED, NOTHING_TO_JUDGE
 from opscope.hooks.auditing.results import Outcome, Unchecked
 from opscope.hooks.recording.filters import Filters
 
@@ -13,7 +13,10 @@ from opscope.hooks.recording.filters import Filters
 def gap_remarks(outcome: Outcome) -> list[tuple[str, str]]:
     """A labelled line for each region that was not seen, and for each reason that ops were not judged."""
     remarks = [("Not seen", _sentences(what, advice)) for what, advice in outcome.unseen.items()]
-    for reason, records in wording.by_reason(outcome.unjudged).items():
+    if outcome.bypassed:
+        what = "On the host's reference, so the device's own kernels were neither run nor checked"
+        remarks.append(("Bypassed", _sentences(", ".join(outcome.bypassed), what)))
+    for reason, records in wording.by_reason(r for r in outcome.unjudged if r.reason != BYPASSED).items():
         detail = next((record.detail for record in records if record.detail), "")
         remarks.append((f"Not checked ({reason})", _sentences(_ops(records), detail, ADVICE.get(reason, ""))))
     return remarks
@@ -28,10 +31,11 @@ def quiet_line(outcome: Outcome) -> str:
 
 def gaps_in_short(outcome: Outcome) -> str:
     """For the last line. Empty if there are none."""
-    lost = len(outcome.lost)
+    lost, bypassed = len(outcome.lost), sum(record.reason == BYPASSED for record in outcome.unchecked)
     counts = (
         (len(outcome.unseen), "region", "not seen"),
-        (len(outcome.unjudged) - lost, "record", "not judged"),
+        (len(outcome.unjudged) - lost - bypassed, "record", "not judged"),
+        (bypassed, "record", "bypassed"),
         (lost, "record", "lost"),
     )
     return ", ".join(f"{wording.count(number, noun)} {fate}" for number, noun, fate in counts if number)

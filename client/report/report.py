@@ -39,6 +39,8 @@ class Report:
         """The records that were not judged, each with its reason."""
         self.unseen: dict[str, str] = outcome.unseen
         """The regions that ran and have no records, each with advice."""
+        self.bypassed: list[str] = outcome.bypassed
+        """The ops that ran on the host's reference. Their records are among the unchecked."""
         self.notes: list[str] = outcome.notes
         self.device: str = outcome.device
         self.stopped = stopped
@@ -142,6 +144,7 @@ class Report:
             "last_op": self._outcome.last_op or None,
             "checked": self.checked,
             "findings": [json_form.finding_form(*marked) for marked in self._marked()],
+            "bypassed": self.bypassed,
             "notes": self.notes,
             "unseen": [{"what": what, "advice": advice} for what, advice in self.unseen.items()],
             "unchecked": [asdict(record) for record in self.unchecked],

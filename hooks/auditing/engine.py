@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,7 +39,10 @@ class Run:
 
 @contextlib.contextmanager
 def auditing(
-    emit: Callable[[Update], None], filters: Filters, references: Mapping[str, Callable[..., Any]]
+    emit: Callable[[Update], None],
+    filters: Filters,
+    references: Mapping[str, Callable[..., Any]],
+    bypass: Sequence[str] = (),
 ) -> Iterator[Run]:
     """Judges each op that this thread runs inside the block. The last update comes as it ends, by any way."""
     saved_inputs, log, pid = SavedInputs(_memory_budget()), FindingsLog(emit), os.getpid()
@@ -50,7 +53,7 @@ def auditing(
     REFERENCE.rest()  # A case table may have left its own references there.
     REFERENCE.warm_up()
     try:
-        with watching_unsupported(log), Recorder(sink, filters):
+        with watching_unsupported(log), Recorder(sink, filters, bypass=bypass):
             yield run
             sink.snapshots.finish()
         for key in sink.unused_references:

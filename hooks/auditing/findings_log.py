@@ -26,6 +26,7 @@ class Update:
     unchecked: list[Unchecked] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unseen: dict[str, str] = field(default_factory=dict)
+    bypassed: list[str] = field(default_factory=list)
     findings: dict[int, Finding] = field(default_factory=dict)
     repeats: list[tuple[int, Verdict]] = field(default_factory=list)
     standing: list[int] | None = None
@@ -65,6 +66,9 @@ class FindingsLog:
     def unseen(self, what: str, advice: str) -> None:
         self.note(what)
         self._update.unseen[what] = advice
+
+    def bypassed(self, op: str) -> None:
+        self._update.bypassed.append(op)
 
     def contribution(self, contribution: Contribution) -> None:
         self._update.contributions.append(contribution)
@@ -128,6 +132,7 @@ class OutcomeBuilder:
         outcome.unchecked += update.unchecked
         outcome.notes += update.notes
         outcome.unseen |= update.unseen
+        outcome.bypassed += update.bypassed
         outcome.contributions += update.contributions
         outcome.snapshots += update.snapshots
         outcome.last_op = update.last_op or outcome.last_op

@@ -19,6 +19,7 @@ WHOLE_MODULE = "module with no reference"
 NOT_EAGER = "its graph fails when it is run eagerly"
 UNTRACED = "its gradients could not be told apart"
 ILL_CONDITIONED = "rounding alone can make its graph fail"
+BYPASSED = "bypassed"
 INPUTS_LOST = "its inputs could not be kept"
 REFERENCE_LOST = "the reference process was lost"
 

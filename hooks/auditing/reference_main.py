@@ -21,6 +21,7 @@ from opscope.hooks.auditing.heap import return_free_memory
 from opscope.hooks.auditing.judgement import Judgement
 from opscope.hooks.auditing.opinions.review import Review
 from opscope.hooks.auditing.reference.pipe import Channel
+from opscope.hooks.auditing.reference.replay import Replay
 from opscope.hooks.auditing.results import Evidence
 from opscope.hooks.frameworks.graphs import GraphReplay
 from opscope.hooks.frameworks.registry import adapter
@@ -50,7 +51,10 @@ def main(connection: str, memory: str, *frameworks: str) -> None:
             if request is None:  # During an audit, this process is set to keep what it frees.
                 return_free_memory()
                 review = Review()
-            channel.answer(request and _judged(review, *request))
+            if isinstance(request, Replay):
+                channel.answer(request.run())
+            else:
+                channel.answer(request and _judged(review, *request))
 
 
 def _judged(

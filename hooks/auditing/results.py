@@ -152,6 +152,8 @@ class Outcome:
     """What the audit is busy with, if that is slow and judges no record."""
     unseen: dict[str, str] = field(default_factory=dict)
     """The regions that ran and have no records, each with advice. They are among the notes too."""
+    bypassed: list[str] = field(default_factory=list)
+    """The ops that ran on the host's reference, in place of the device."""
     init: str | None = None
     """The file that the worker ran first, which a repro must run too."""
     contributions: list[Contribution] = field(default_factory=list)

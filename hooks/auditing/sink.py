@@ -14,7 +14,7 @@ from typing import Any
 
 from opscope.hooks.auditing.compiled.regions import Regions, TwinCheck
 from opscope.hooks.auditing.findings_log import FindingsLog
-from opscope.hooks.auditing.gaps import EARLIER_STEP, WHOLE_MODULE
+from opscope.hooks.auditing.gaps import BYPASSED, EARLIER_STEP, WHOLE_MODULE
 from opscope.hooks.auditing.opinions.selection import Selection
 from opscope.hooks.auditing.record_check import Forward, RecordCheck, Twin, call_of, shapes_of
 from opscope.hooks.auditing.results import Verdict
@@ -78,6 +78,14 @@ class AuditSink(Sink):
     def unseen(self, what: str, advice: str) -> None:
         self._log.unseen(what, advice)
 
+    def bypassed(self, op: str) -> None:
+        self._log.bypassed(op)
+
+    def reference_for(self, record: Record) -> Callable[..., Any] | None:
+        key = key_for(record, self._references)
+        self.unused_references.pop(key or "", None)
+        return self._references[key] if key else None
+
     def add(self, record: Record, call: LiveCall | None) -> None:
         if {entry.device for entry in (*record.outputs, *record.grad_inputs) if entry} == {NO_STORAGE}:
             return  # Nothing was computed.
@@ -97,10 +105,7 @@ class AuditSink(Sink):
         self._log.flush()
 
     def _forward_of(self, record: Record, live: LiveCall) -> Forward:
-        call, reference = call_of(record), live.reference
-        if key := key_for(record, self._references):
-            reference = self._references[key]
-            self.unused_references.pop(key, None)
+        call, reference = call_of(record), self.reference_for(record) or live.reference
         if record.kind == "module" and not reference:
             traits = Traits(skip=WHOLE_MODULE)
         elif not provides(record.framework, Replayer):
@@ -108,6 +113,7 @@ class AuditSink(Sink):
         else:
             traits = adapter(record.framework, Replayer).traits(call)
             traits = replace(traits, skip="") if reference else traits
+            traits = replace(traits, skip=BYPASSED) if record.bypassed else traits
         forward = Forward(
             call, traits, reference, shapes_of(record.inputs), self._nonfinite.taint_of(record.inputs)
         )
@@ -117,7 +123,7 @@ class AuditSink(Sink):
         elif forward.twin and reference:
             forward.twin.references[record.function] = reference
         opinion = self._opinions.opinion_on(record, live, call, traits)
-        forward.opinion = None if reference else opinion
+        forward.opinion = None if reference or record.bypassed else opinion
         if record.differentiable and BACKWARD in self._phases:
             values = [
                 (entry.content_id, value) for entry in record.inputs if (value := entry.value) is not None

@@ -41,3 +41,5 @@ class Op:
     """Whether the ops that it calls are recorded as well."""
     views: bool = False
     """Whether an output in an input's memory is that memory untouched, so that one reading serves both."""
+    bypassed: bool = False
+    """Whether this call runs on the host's reference."""

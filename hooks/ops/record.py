@@ -221,6 +221,8 @@ class Record:
     """The exception's type and message, if the op raised."""
     caveat: str | None = None
     """Why its tensors are not known to be exactly this op's own, if they are not."""
+    bypassed: bool = False
+    """Whether it ran on the host's reference, and not on its tensors' device."""
 
     @property
     def name(self) -> str:

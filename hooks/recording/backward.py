@@ -71,6 +71,7 @@ class Backward:
             next(emitter.ids), self._op.name, self._number, BACKWARD, *self._description
         )
         record.forward_id, record.repeats = self._forward_id, self.repeats
+        record.bypassed = self._op.bypassed
         record.grad_outputs = [None] * len(self._outputs)
         if emitter.sink_watches:
             emitter.sink.before(record)

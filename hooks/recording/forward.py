@@ -135,7 +135,7 @@ class _Call:
         self.ids = ids = {*map(id, inputs)}
         self.states: Sequence[TensorState] = ()
         self.before = None
-        framework = op.framework or _framework_of(found)
+        framework = op.framework or framework_of(found)
         reader, runtime, autograd = recorder.frameworks[framework]
         self.reader, self.autograd = reader, autograd
         if recorder.site or recorder.generated:
@@ -153,9 +153,9 @@ class _Call:
                 op.function, op.kind, positional, named, runtime.precision(inputs),
             ))  # fmt: skip
             record = self.record = Record(next(emitter.ids), op.name, number, FORWARD, *description, entries)
-            record.recomputed = autograd.in_backward()
+            record.recomputed, record.bypassed = autograd.in_backward(), op.bypassed
             if len(ids) < len(inputs):
-                record.repeats = _repeats(inputs)
+                record.repeats = repeats_among(inputs)
             for owner, tensor in found:
                 producer = recorder.provenance.of(owner, tensor)
                 producers.append(producer)
@@ -244,7 +244,7 @@ class _Call:
             changed[position] = entry
 
 
-def _framework_of(found: Found) -> str:
+def framework_of(found: Found) -> str:
     """That of the tensors, where NumPy gives way to any other."""
     return next((reader.framework for reader, _ in found if reader.framework != "numpy"), "numpy")
 
@@ -257,7 +257,7 @@ def _may_have_written(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return op.may_write or (op.writes is not None and any(True for _ in op.writes(args, kwargs)))
 
 
-def _repeats(inputs: list[Any]) -> dict[int, int]:
+def repeats_among(inputs: list[Any]) -> dict[int, int]:
     first: dict[int, int] = {}
     earliest = [first.setdefault(id(tensor), position) for position, tensor in enumerate(inputs)]
     return {position: earlier for position, earlier in enumerate(earliest) if earlier != position}

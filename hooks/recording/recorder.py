@@ -12,7 +12,7 @@ import importlib.metadata
 import os
 import platform
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from threading import get_ident
@@ -26,6 +26,7 @@ from opscope.hooks.ops.op import Op, Site
 from opscope.hooks.ranks import launched_rank
 from opscope.hooks.recording import thread_watch
 from opscope.hooks.recording.autograd import Autograd
+from opscope.hooks.recording.bypass import Bypass
 from opscope.hooks.recording.emitter import Emitter
 from opscope.hooks.recording.filters import Filters
 from opscope.hooks.recording.forward import ForwardRecorder, Framework, describe_error
@@ -96,7 +97,14 @@ os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 class Recorder:
-    def __init__(self, sink: Sink, filters: Filters | None = None, *, device: str | None = None) -> None:
+    def __init__(
+        self,
+        sink: Sink,
+        filters: Filters | None = None,
+        *,
+        device: str | None = None,
+        bypass: Sequence[str] = (),
+    ) -> None:
         self.sink = sink
         self.filters = filters or Filters()
         self.recording = False
@@ -106,7 +114,8 @@ class Recorder:
         self.interceptors: list[Interceptor] = []
         self._emitter = Emitter(sink)
         self._forward = ForwardRecorder(self._emitter, self.filters)
-        self.record = self._forward.record
+        self.bypass = Bypass(bypass, self._forward) if bypass else None
+        self.record = (self.bypass or self._forward).record
         """As `call`, for a caller that has just asked `sees_ops`."""
         self.modules, self.provenance = self._forward.modules, self._forward.provenance
         self.rank_watch = sink.rank_listener and RankWatch(self._forward, sink.rank_listener)
@@ -114,7 +123,7 @@ class Recorder:
         self._device = device
         self._unseen: dict[str, str] = {}
         self._thread: int | None = None
-        self._paused = self._suspended = self._aside = self._noted_threads = False
+        self._paused = self._suspended = self._aside = self._noted_threads = self._is_bypassing = False
         self._attachments = ExitStack()
         self._interceptions: dict[Interceptor, ExitStack] = {}
 
@@ -149,6 +158,8 @@ class Recorder:
                 del _running[get_ident()]
         self.provenance.clear()
         self._note_steps_never_reached()
+        if self.bypass and not any(exception):
+            self.bypass.finish()
         self.sink.describe(self.header)
 
     @property
@@ -207,12 +218,16 @@ class Recorder:
         self, op: Op, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Calls `function`, and records the call if it is wanted and is not inside another op."""
-        if not self.sees_ops():
+        if not (self.sees_ops() or self.bypasses_ops()):
             return function(*args, **kwargs)
         return self.record(op, function, args, kwargs)
 
     def sees_ops(self) -> bool:
         return self.recording and self.filters.level == "op" and get_ident() not in self._hidden_threads
+
+    def bypasses_ops(self) -> bool:
+        """Whether `record` wants this thread's calls even if it keeps no record of them."""
+        return self._is_bypassing and get_ident() not in self._hidden_threads
 
     def is_inside_an_op(self) -> bool:
         return self.recording and self.filters.level == "op" and get_ident() in self._hidden_threads
@@ -303,7 +318,7 @@ class Recorder:
 
     def abandon(self) -> None:
         """Stops at once, and tells neither the sink nor the frameworks."""
-        self.recording = self._emitter.takes_gradients = self._emitter.is_open = False
+        self.recording = self._emitter.takes_gradients = self._emitter.is_open = self._is_bypassing = False
 
     def _end_backward(self, error: str | None = None) -> None:
         for call in [*self._emitter.unfinished]:
@@ -343,9 +358,12 @@ class Recorder:
             and filters.keeps_step(self._forward.step)
             and filters.keeps_rank(self.rank)
         )
+        if self.bypass:
+            self.bypass.recording = self.recording
+            self._is_bypassing = self._emitter.is_open and not self._suspended
         if not self.on_own_thread:  # Interception belongs to one thread. The flags hold meanwhile.
             return
-        if not self.recording or self._aside:
+        if not (self.recording or self._is_bypassing) or self._aside:
             while self._interceptions:
                 self._interceptions.popitem()[1].close()
             return

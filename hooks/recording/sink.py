@@ -106,6 +106,14 @@ class Sink(ABC):
     def note(self, text: str) -> None:  # noqa: B027
         """Something ran differently under capture, or is worth knowing. Each text comes once."""
 
+    def bypassed(self, op: str) -> None:
+        """A call of `op` runs on the host's reference. Each op comes once, recorded or not."""
+        self.note(f"{op} was bypassed: it ran on the host, and not on the device")
+
+    def reference_for(self, record: Record) -> Callable[..., Any] | None:
+        """The plain version that the user has given of the record's op."""
+        return None
+
     def unseen(self, what: str, advice: str) -> None:
         """A region ran that has no records. `advice` says how to get them, if there is a way."""
         self.note(what)

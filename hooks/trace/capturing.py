@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from opscope.hooks.ops.record import Record
+from opscope.hooks.recording.bypass import bypass_names
 from opscope.hooks.recording.filters import Filters
 from opscope.hooks.recording.recorder import Recorder, own_recorder
 from opscope.hooks.recording.sink import LiveCall, Sink
@@ -21,6 +22,7 @@ def capture(
     *,
     tensors: bool = False,
     path: str | os.PathLike[str] | None = None,
+    bypass: str | Iterable[str] | None = None,
     ops: str | Iterable[str] | None = None,
     modules: str | Iterable[str] | None = None,
     phases: str | Iterable[str] | None = None,
@@ -37,10 +39,12 @@ def capture(
     `tensors` keeps values as well as summaries. With `path`, records go to that file instead of memory, and
     the trace has them once the block has ended. `ops` and `modules` are glob patterns, `phases` is `forward`
     or `backward`, and `level="module"` records modules instead of ops. `steps` and `ranks` count from 0.
+    The ops that `bypass` names run on the host's reference, in place of their device.
 
     If the block raises, an earlier file at `path` stays, and the records are in the file `trace.path`.
     """
     filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
+    bypassed = bypass_names(bypass)
     records: list[Record] = []
     trace = _CapturedTrace(records)
     with ExitStack() as stack:
@@ -49,7 +53,7 @@ def capture(
         else:
             output = stack.enter_context(trace.written_to(path))
             sink = stack.enter_context(TraceWriter(output.write, values=tensors))
-        trace.recorder = stack.enter_context(Recorder(sink, filters))
+        trace.recorder = stack.enter_context(Recorder(sink, filters, bypass=bypassed))
         try:
             yield trace
         finally:

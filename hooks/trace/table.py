@@ -55,6 +55,8 @@ def rows(record: Record, *, everything: bool = False) -> Iterator[Row]:
     remarks = [record.error and f"raised {record.error}", record.caveat]
     if record.recomputed:
         remarks.append("in backward")
+    if record.bypassed:
+        remarks.append("bypassed")
     if everything:
         remarks += [
             f"{key}={value!r}" if isinstance(key, str) else repr(value)

@@ -13,6 +13,7 @@ def run(job: Job) -> str:
     """Emits `Update`s, and returns what was wrong with where the ops ran, if anything."""
     call = job.load()
     job.emit(Update(init=job.init))
-    with auditing(job.emit, Filters.of(**job.settings["filters"]), job.settings["references"]) as audit:
+    filters, references = Filters.of(**job.settings["filters"]), job.settings["references"]
+    with auditing(job.emit, filters, references, job.settings["bypass"]) as audit:
         audit.result = call()
     return misplacement(job.device, job.local_device, audit.devices)

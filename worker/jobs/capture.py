@@ -16,7 +16,7 @@ def run(job: Job) -> Any:
     filters = Filters.of(**job.settings["filters"])
     with (
         TraceWriter(job.stream, values=job.settings["tensors"]) as writer,
-        Recorder(writer, filters, device=job.device) as recorder,
+        Recorder(writer, filters, device=job.device, bypass=job.settings["bypass"]) as recorder,
     ):
         value = call()
     if problem := misplacement(job.device, job.local_device, recorder.devices):

@@ -96,7 +96,8 @@ class TorchReplayer(Replayer):
 
 
 def _run(function: Callable[..., Any], call: OpCall, device: str, wide: bool) -> Results:
-    sources = [TENSORS.from_numpy(array).to(device) for array in call.inputs]
+    # An empty `out=` tensor has to grow, which NumPy's memory cannot.
+    sources = [TENSORS.from_numpy(array).to(device, copy=not array.size) for array in call.inputs]
     if call.grad_outputs is None:
         with torch.no_grad():
             outputs, changed = _forward(function, call, sources, device, wide)

@@ -20,9 +20,10 @@ from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.judgement import Judgement
 from opscope.hooks.auditing.reference import pickling
 from opscope.hooks.auditing.reference.pipe import Channel, new_memory
+from opscope.hooks.auditing.reference.replay import Replay
 from opscope.hooks.frameworks.graphs import GraphReplay
 from opscope.hooks.frameworks.registry import FRAMEWORKS
-from opscope.hooks.frameworks.replayer import REFERENCE_FAILED
+from opscope.hooks.frameworks.replayer import REFERENCE_FAILED, NoReference
 from opscope.hooks.ops.call import OpCall, Results
 from opscope.hooks.ops.traits import Traits
 from opscope.hooks.vendors.registry import no_device_visible
@@ -60,6 +61,20 @@ class Reference:
         traits: Traits | None = None,
     ) -> Judgement:
         """As `opscope.hooks.auditing.judge.judge`. A fault whose tensors are very large has no evidence."""
+        judgement: Judgement = self._ask(
+            function, lambda pickled: (call, got, pickled, tolerances, traits, deviations_for(call))
+        )
+        return judgement.with_evidence(lambda found: replace(found, call=call))
+
+    def replay(self, call: OpCall, function: Callable[..., Any] | None = None, wide: bool = True) -> Results:
+        """The call's results in float64, or without `wide` in its own dtypes. Raises `NoReference`."""
+        answer: Results | Judgement = self._ask(function, lambda pickled: Replay(call, pickled, wide))
+        if isinstance(answer, Judgement):
+            raise NoReference(answer.reason, answer.detail)
+        return answer
+
+    def _ask(self, function: object, request: Callable[[bytes | None], object]) -> Any:
+        """The answer, or a judgement that says why there is none."""
         with self._lock:
             try:
                 pickled = pickling.dumps(function) if function else None
@@ -69,9 +84,7 @@ class Reference:
             try:
                 channel = self._start()
                 self._ran_user_code |= _has_user_code(function)
-                judgement: Judgement = channel.ask(
-                    (call, got, pickled, tolerances, traits, deviations_for(call))
-                )
+                return channel.ask(request(pickled))
             except (EOFError, ConnectionError):
                 return Judgement(reason=REFERENCE_LOST, detail=f"its process {_ending(self.stop())}")
             except BaseException as error:
@@ -79,7 +92,6 @@ class Reference:
                 if isinstance(error, OSError) and error.errno:  # Such as a limit on memory or on processes.
                     return Judgement(reason=REFERENCE_LOST, detail=f"it could not be given the call: {error}")
                 raise
-        return judgement.with_evidence(lambda found: replace(found, call=call))
 
     def rest(self) -> None:
         """Ends an audit: frees the memory of its largest op, and keeps its user's code from the next."""

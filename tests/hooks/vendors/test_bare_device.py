@@ -30,6 +30,21 @@ def test_an_audit_blames_the_faulty_kernels_that_ran_and_no_others(toy, step):
     assert (clean.findings, clean.complete, clean.device) == ([], True, "toy:0")
 
 
+def test_with_its_faulty_ops_bypassed_the_loss_and_gradients_are_the_hosts(toy, client, step):
+    from torch.testing import assert_close
+
+    expected = client.run(step("loss_and_gradients"))
+    got = toy.capture(step("loss_and_gradients"), bypass="gelu,silu").value
+    assert_close(got, expected, atol=1e-8, rtol=1e-5)
+    with pytest.raises(AssertionError):
+        assert_close(toy.capture(step("loss_and_gradients"), bypass="gelu").value, expected)
+
+
+def test_an_audit_goes_on_past_a_missing_kernel_that_is_bypassed_and_finds_the_next_fault(toy, step):
+    report = toy.audit(step("with_a_missing_kernel"), bypass="nan_to_num")
+    assert ([each.op for each in report.findings], report.bypassed) == (["amax"], ["nan_to_num"])
+
+
 def test_an_op_with_dropout_is_judged_on_a_rerun(toy, step):
     report = toy.audit(step("attention"))
     assert (report.findings, report.complete) == ([], True)

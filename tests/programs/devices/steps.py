@@ -22,6 +22,18 @@ def faulty(device):
     return train(device, "GELU", "SiLU")
 
 
+def loss_and_gradients(device):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 32), nn.SiLU()).to(device)
+    loss = model(torch.randn(8, 16).to(device)).square().mean()
+    loss.backward()
+    return loss.detach(), [parameter.grad for parameter in model.parameters()]
+
+
+def with_a_missing_kernel(device):
+    return torch.nan_to_num(torch.tensor([[1.0, torch.nan]]).to(device)).amax(1).item()
+
+
 def on_the_host():
     return sound("cpu")
 

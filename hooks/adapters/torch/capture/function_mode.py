@@ -67,10 +67,11 @@ class Mode(TorchFunctionMode):
                 return function(*args, **kwargs)
             op = Op(function.__name__, f"{function.__module__}.{function.__name__}", "torch")
             return self.recorder.record(op, function, args, kwargs)
-        if known is Role.BACKWARD and kwargs.get("create_graph"):
-            self.recorder.unseen(*_SECOND_ORDER)
-        if known is Role.BACKWARD and not self.recorder.has_seen_calls:
-            self.recorder.unseen(*_NO_FORWARD)
+        if known is Role.BACKWARD and self.recorder.sees_ops():
+            if kwargs.get("create_graph"):
+                self.recorder.unseen(*_SECOND_ORDER)
+            if not self.recorder.has_seen_calls:
+                self.recorder.unseen(*_NO_FORWARD)
         try:
             with _stack([Mode(self.recorder, _current_graph_task_id()) if known is Role.BACKWARD else self]):
                 return undispatched(function)(*args, **kwargs)
@@ -88,7 +89,7 @@ class Mode(TorchFunctionMode):
 
 @contextmanager
 def intercept(recorder: Recorder) -> Iterator[None]:
-    if recorder.filters.level == "op":
+    if recorder.filters.level == "op" or recorder.bypass:
         # Below the user's own modes, which they will pop. PyTorch keeps the default device lowest.
         others = _without(recorder)
         lowest = sum(isinstance(mode, DeviceContext) for mode in others[:1])
@@ -131,7 +132,9 @@ def _stack(modes: list[Any]) -> Iterator[None]:
 
 def sees(recorder: Recorder) -> bool:
     return (
-        recorder.sees_ops() and not _is_tracing() and (_current_graph_task_id() < 0 or not is_inside_an_op())
+        (recorder.sees_ops() or recorder.bypasses_ops())
+        and not _is_tracing()
+        and (_current_graph_task_id() < 0 or not is_inside_an_op())
     )
 
 
