@@ -18,6 +18,7 @@ from opscope.broker.peers import DeviceEntry, GangEntry, Peer, RequestEntry
 from opscope.broker.protocol import ProtocolError
 
 _LONGEST_ADDRESS = 64
+_MOST_NAMED = 16
 
 
 class GangDispatch(Dispatch):
@@ -158,6 +159,8 @@ class GangDispatch(Dispatch):
     def _fail(
         self, request: RequestEntry, cause: str, message: str, details: dict[str, Any] | None = None
     ) -> None:
+        if request.gang and request.deadline <= self.now:
+            message += _still_running(request.gang)
         super()._fail(request, cause, message, details)
         if request.gang:
             self._stop_others(request.gang, f"rank {request.rank} failed")
@@ -180,3 +183,12 @@ class GangDispatch(Dispatch):
         worker = first.device.worker if first.device and not first.answered else None
         if worker and all(request.answered for request in others):
             self._send(worker, (protocol.LAST, first.ticket))
+
+
+def _still_running(gang: GangEntry) -> str:
+    """Ranks that wait for a stuck one run out of time with it, so the first to do so need not be at fault."""
+    ranks = [str(rank.rank) for rank in gang.ranks if not rank.answered and rank.deadline < math.inf]
+    if len(ranks) < 2:
+        return ""
+    named = ", ".join(ranks) if len(ranks) <= _MOST_NAMED else f"{', '.join(ranks[:_MOST_NAMED])} and more"
+    return f". Ranks {named} were still running, and any of them may have kept the others waiting"

@@ -1,4 +1,7 @@
-"""The promise, under any order of faults: each request is answered once, started at most once, and alone."""
+"""The promise, under any order of faults: each request is answered once, started at most once, and alone.
+
+Each rank of a gang counts as a request, and none is sent to its worker before all have their devices.
+"""
 
 import itertools
 import math
@@ -9,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opscope.broker import protocol
-from opscope.broker.dispatch import Dispatch
+from opscope.broker.gangs.dispatch import GangDispatch
 from opscope.broker.hosts import Hosts, NotYet
 from opscope.broker.limits import Limits
 from opscope.broker.peers import Peer
 from opscope.broker.transport.auth import Key
 
-NAMES = ["cpu:0", "cpu:1"]
+NAMES = ["cpu:0", "cpu:1", "cpu:2"]
 
 
 @dataclass
@@ -37,13 +40,14 @@ class World:
 
     def __init__(self, remote):
         self.key = Key("rack", "worker", "") if remote else None
-        self.dispatch = Dispatch(self.receive, Limits(), lambda: False, first_ticket=1)
+        self.dispatch = GangDispatch(self.receive, Limits(), lambda: False, first_ticket=1)
         self.hosts = Hosts(self.dispatch, lambda peer, reason: self.receive(peer, (protocol.DISMISS,)))
         self.numbers = itertools.count(1)
         self.client = self.peer("client")
         self.processes = {name: Process(1) for name in NAMES}
         self.submitted, self.cancelled, self.fresh = set(), set(), set()
         self.answers, self.starts = Counter(), Counter()
+        self.outcomes, self.failures = {}, []
         self.register()
         for name in NAMES:
             self.join(name)
@@ -61,12 +65,18 @@ class World:
         kind = message[0]
         if kind in (protocol.DONE, protocol.FAILED):
             self.answers[message[1]] += 1
+            self.outcomes[message[1]] = message[3] if kind == protocol.FAILED else "done"
+            self.failures += message[4:5]
+        elif kind == protocol.MEET:
+            gang = peer.device.request.gang
+            assert message[2:] == ("head", gang.ranks[0].ticket)
+            assert all(rank.device.request is rank for rank in gang.ranks)
         elif kind == protocol.STOP and message[2] in (protocol.ANY_SPAWN, self.processes[message[1]].spawn):
             self.processes[message[1]].stopped = True
         for process in self.processes.values():
             if process.peer is peer and kind == protocol.DISMISS:
                 process.peer = None
-            elif process.peer is peer and kind in (protocol.RUN, protocol.OFFER):
+            elif process.peer is peer and kind in (protocol.RUN, protocol.OFFER, protocol.ENLIST):
                 assert not process.busy
                 assert not process.stopped
                 assert all(waiting[0] != protocol.RUN for waiting in process.inbox)
@@ -78,6 +88,16 @@ class World:
         self.fresh |= {id} if fresh else set()
         self.dispatch.submit(self.client, id, "", selector, timeout, fresh, 10, b"work")
 
+    def submit_gang(self, name, timeout=math.inf, fresh=False):
+        ids = [next(self.numbers) for _ in range(NAMES.index(name) + 1)]
+        self.submitted.update(ids)
+        self.fresh.update(ids if fresh else ())
+        self.dispatch.submit_gang(self.client, len(ids), ids[0], "", "cpu", timeout, fresh, 10, b"work")
+        return ids
+
+    def submit_fresh_gang(self, name):
+        self.submit_gang(name, timeout=0.5, fresh=True)
+
     def submit_fresh(self, name):
         self.submit(name, fresh=True)
 
@@ -86,7 +106,7 @@ class World:
 
     def cancel(self, name):
         if ids := sorted(self.client.requests):
-            self.cancelled.add(id := ids[-NAMES.index(name)])
+            self.cancelled.add(id := ids[-NAMES.index(name) % len(ids)])
             self.dispatch.cancel(self.client, id)
 
     def join(self, name):
@@ -113,12 +133,20 @@ class World:
             process.busy = False
             if process.peer:
                 self.dispatch.result(process.peer, process.ticket, retire, b"")
-        elif process.inbox and (message := process.inbox.pop(0))[0] == protocol.RUN:
-            process.ticket, process.busy, process.ran = message[1], True, process.ran + 1
-            self.starts[message[3]] += 1
-            assert message[3] not in self.fresh or process.ran == 1
-        elif process.peer and process.peer.device and process.peer.device.request:
-            self.dispatch.accept(process.peer, process.peer.device.request.ticket)
+        elif process.inbox:
+            kind, ticket, *rest = process.inbox.pop(0)
+            if kind == protocol.RUN:
+                process.ticket, process.busy, process.ran = ticket, True, process.ran + 1
+                self.starts[rest[1]] += 1
+                assert rest[1] not in self.fresh or process.ran == 1
+            elif process.peer and kind == protocol.OFFER:
+                self.dispatch.accept(process.peer, ticket)
+            elif process.peer:
+                self.dispatch.enlisted(process.peer, ticket, "head", ticket)
+
+    def advance_all(self, _):
+        for name in NAMES:
+            self.advance(name)
 
     def poison(self, name):
         self.advance(name, retire=True)
@@ -152,21 +180,26 @@ class World:
         self.hosts.tick()
         self.dispatch.tick()
 
+    def play(self, *steps):
+        for step, name in steps:
+            getattr(self, step)(name)
+            self.dispatch.settle()
+
     def recover(self):
         for _ in range(6 * len(self.submitted) + 2):
             for name in NAMES:
                 if self.processes[name].stopped:
-                    self.die(name)
-                self.join(name)
-                self.advance(name)
-            self.tick(None)
+                    self.play(("die", name))
+                self.play(("join", name), ("advance", name))
+            self.play(("tick", None))
             if self.leaving and self.dispatch.idle:
                 self.restart_host(None)
 
 
-STEPS = 3 * ["submit", "advance", "join", "tick"] + [
+STEPS = 3 * ["submit", "submit_gang", "advance", "advance_all", "join", "tick"] + [
     *(
         "submit_fresh",
+        "submit_fresh_gang",
         "submit_with_timeout",
         "cancel",
         "poison",
@@ -183,8 +216,7 @@ STEPS = 3 * ["submit", "advance", "join", "tick"] + [
 @given(st.booleans(), st.lists(st.sampled_from([*itertools.product(STEPS, NAMES)]), min_size=15, max_size=40))
 def test_every_request_ends_exactly_once(remote, steps):
     world = World(remote)
-    for step, name in steps:
-        getattr(world, step)(name)
+    world.play(*steps)
     world.recover()
     assert world.answers == Counter(world.submitted - world.cancelled)
     assert set(world.starts.values()) <= {1}
@@ -202,3 +234,28 @@ def test_a_worker_that_joins_ahead_of_the_news_of_its_predecessor_stays_in_the_r
     world.submit("cpu:0")
     world.recover()
     assert world.answers == Counter(world.submitted)
+
+
+def test_a_gang_that_loses_a_worker_before_it_starts_is_placed_again_whole():
+    world = World(remote=True)
+    ids = world.submit_gang("cpu:2")
+    world.play(("tick", None), ("advance", "cpu:0"), ("advance", "cpu:1"), ("die", "cpu:2"), ("tick", None))
+    assert not world.starts
+    world.recover()
+    assert world.outcomes == dict.fromkeys(ids, "done")
+
+
+def test_a_rank_whose_worker_dies_takes_the_others_off_their_devices():
+    world = World(remote=False)
+    ids = world.submit_gang("cpu:2")
+    world.play(("tick", None), *2 * [("advance_all", None)], ("die", "cpu:1"), *2 * [("tick", None)])
+    assert [world.outcomes[id] for id in ids] == ["stopped", "crashed", "stopped"]
+    assert world.processes["cpu:0"].stopped
+    assert world.processes["cpu:2"].stopped
+
+
+def test_ranks_that_run_out_of_time_together_are_all_named():
+    world = World(remote=False)
+    world.submit_gang("cpu:2", timeout=0.5)
+    world.play(("tick", None), *2 * [("advance_all", None)], ("advance", "cpu:1"), *2 * [("tick", None)])
+    assert sum("Ranks 0, 2 were still running" in message for message in world.failures) == 1
