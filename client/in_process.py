@@ -32,6 +32,7 @@ _ON_EVERY_RANK = "Run the same audit on every rank, or choose some with `ranks`"
 def audit(
     *,
     references: References | None = None,
+    quick: bool = False,
     bypass: str | Iterable[str] | None = None,
     ops: str | Iterable[str] | None = None,
     modules: str | Iterable[str] | None = None,
@@ -52,9 +53,8 @@ def audit(
     """
     filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
     caller = sys._getframe(2)
-    own = OwnAudit(
-        f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}", filters, references or {}, bypass
-    )
+    name = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+    own = OwnAudit(name, filters, references or {}, bypass, quick=quick)
     del caller
     with own.running():
         yield own.report
@@ -66,9 +66,15 @@ class OwnAudit:
     """In a job with ranks, its report is that of all the ranks that run an audit of this `name`."""
 
     def __init__(
-        self, name: str, filters: Filters, references: References, bypass: str | Iterable[str] | None = None
+        self,
+        name: str,
+        filters: Filters,
+        references: References,
+        bypass: str | Iterable[str] | None = None,
+        *,
+        quick: bool = False,
     ) -> None:
-        self._bypass = bypass_names(bypass)
+        self._bypass, self._quick = bypass_names(bypass), quick
         check_references(references)
         self._references = {
             op: function_named(f) if isinstance(f, str) else f for op, f in references.items()
@@ -87,7 +93,7 @@ class OwnAudit:
         try:
             with (
                 self._exchange.watching(),
-                auditing(self._take, self._filters, self._references, self._bypass) as run,
+                auditing(self._take, self._filters, self._references, self._bypass, quick=self._quick) as run,
             ):
                 devices = run.devices
                 yield

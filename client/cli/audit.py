@@ -26,6 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_reference,
         help="a plain version of a custom op, to judge it by; may be repeated",
     )
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="for a large model: judge each kind of call once, and sample repeats and large ops",
+    )
     add_bypass_argument(parser)
     report = add_report_arguments(parser)
     report.add_argument(
@@ -53,6 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
             report = client.audit(
                 target,
                 references=references,
+                quick=arguments.quick,
                 bypass=arguments.bypass,
                 on_progress=lambda so_far: show(
                     0,
@@ -73,7 +79,7 @@ def _run_as_rank(
 
     files = ReportFiles(arguments, target_files(arguments), arguments.repro)
     filters = Filters.of(**filter_options(arguments))
-    own = OwnAudit("command", filters, references, arguments.bypass)
+    own = OwnAudit("command", filters, references, arguments.bypass, quick=arguments.quick)
     raised = False
     try:
         with contextlib.ExitStack() as stack:

@@ -101,6 +101,7 @@ class Jobs(ABC):
         *,
         references: Mapping[str, Callable[..., Any] | str] | None = None,
         on_progress: Callable[[Outcome], None] | None = None,
+        quick: bool = False,
         bypass: str | Iterable[str] | None = None,
         ops: str | Iterable[str] | None = None,
         modules: str | Iterable[str] | None = None,
@@ -113,6 +114,7 @@ class Jobs(ABC):
 
         `references` maps an op's name to a plain version of it: a callable, or `module:function`.
         `on_progress` is called with the verdicts and findings so far, as they arrive.
+        `quick` judges each kind of call once, and samples its repeats and the rows of large ops.
         The other arguments are those of `opscope.hooks.capture`.
         """
         from opscope.client.jobs.audit import audit
@@ -120,7 +122,8 @@ class Jobs(ABC):
         from opscope.hooks.recording.filters import Filters
 
         filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
-        request = Request("audit", target, args, kwargs or {}, {"bypass": bypass_names(bypass)})
+        settings = {"bypass": bypass_names(bypass), "quick": bool(quick)}
+        request = Request("audit", target, args, kwargs or {}, settings)
         return audit(
             self._send_ranks,
             self._nproc,

@@ -64,6 +64,11 @@ class Report:
         return self._outcome.lost
 
     @property
+    def sampled(self) -> dict[str, Any] | None:
+        """What a quick audit left out, and what it could therefore miss. None if nothing was left out."""
+        return coverage.sampled_form(self._outcome)
+
+    @property
     def new(self) -> list[Finding]:
         """The findings that no accepted report lists."""
         return [finding for finding, known in self._marked() if not known]
@@ -143,6 +148,7 @@ class Report:
             "stopped": self.stopped,
             "last_op": self._outcome.last_op or None,
             "checked": self.checked,
+            "sampled": self.sampled,
             "findings": [json_form.finding_form(*marked) for marked in self._marked()],
             "bypassed": self.bypassed,
             "notes": self.notes,
@@ -177,6 +183,8 @@ class Report:
     def _sum_of_findings(self) -> str:
         number, noun = len(self.new), "new finding" if self._known else "finding"
         text = wording.count(number, noun) if number else f"No {noun}s"
+        if self.sampled:
+            text += " in a sample"
         if self._known:
             text += f", {len(self._known):,} known"
         if self.stopped:
@@ -203,5 +211,7 @@ class Report:
                 yield Row(verdict, "finding")
             elif verdict.score is None:
                 yield Row(verdict, "unchecked", reasons.get(verdict.record, ""))
+            elif verdict.share < 1:
+                yield Row(verdict, "fine", f"sampled: {verdict.share:.1%} of its results were judged")
             else:
                 yield Row(verdict, "fine")

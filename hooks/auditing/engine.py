@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opscope.hooks.auditing.findings_log import FindingsLog, Update
+from opscope.hooks.auditing.quick.sink import QuickSink
 from opscope.hooks.auditing.ranks.sink import RankSink
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.saved_inputs import SavedInputs
@@ -43,10 +44,12 @@ def auditing(
     filters: Filters,
     references: Mapping[str, Callable[..., Any]],
     bypass: Sequence[str] = (),
+    *,
+    quick: bool = False,
 ) -> Iterator[Run]:
     """Judges each op that this thread runs inside the block. The last update comes as it ends, by any way."""
     saved_inputs, log, pid = SavedInputs(_memory_budget()), FindingsLog(emit), os.getpid()
-    sink = RankSink(log, saved_inputs, references, filters.phases)
+    sink = (QuickSink if quick else RankSink)(log, saved_inputs, references, filters.phases)
     run = Run(devices=sink.devices)
     if filters.keeps_phase(BACKWARD):  # A backward record is judged from its forward one's inputs.
         filters = replace(filters, phases=None)

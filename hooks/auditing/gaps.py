@@ -20,6 +20,7 @@ NOT_EAGER = "its graph fails when it is run eagerly"
 UNTRACED = "its gradients could not be told apart"
 ILL_CONDITIONED = "rounding alone can make its graph fail"
 BYPASSED = "bypassed"
+REPEAT = "a repeat that a quick audit passed over"
 INPUTS_LOST = "its inputs could not be kept"
 REFERENCE_LOST = "the reference process was lost"
 

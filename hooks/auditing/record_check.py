@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,6 +52,8 @@ class Forward:
     """What judges it in place of a replay."""
     used: bool = False
     """Whether it has had a backward pass."""
+    kind: Hashable = None
+    """In a quick audit, what it shares with its repeats."""
 
 
 def call_of(record: Record) -> OpCall:
@@ -117,12 +119,8 @@ class RecordCheck:
         if record.error or record.caveat:
             raise NoReference(record.caveat or RAISED, record.error or "")
         if record.phase == FORWARD:
-            returned = {entry.content_id for entry in record.outputs}
-            changed = {
-                n: _value(entry) for n, entry in record.changed.items() if entry.content_id not in returned
-            }
             self.call = replace(forward.call, inputs=[_value(entry) for entry in record.inputs])
-            self._got = Results(_values(record.outputs), changed)
+            self._got = results_of(record)
             return
         if len(forward.saved) < len(forward.inputs):
             raise NoReference(UNREADABLE)
@@ -138,7 +136,7 @@ class RecordCheck:
             grad_strides=[entry.strides if entry else None for entry in record.grad_outputs],
             repeats=dict(record.repeats),
         )
-        self._got = Results(_values(record.grad_inputs))
+        self._got = results_of(record)
 
     def _judge(self) -> Judgement:
         call, got, traits = self.call, self._got, self._forward.traits
@@ -161,6 +159,15 @@ class RecordCheck:
 
     def _device(self) -> str:
         return next(entry.device for entry in (*self._record.inputs, *self._record.grad_outputs) if entry)
+
+
+def results_of(record: Record) -> Results:
+    """Raises `NoReference` if a tensor has no values."""
+    if record.phase != FORWARD:
+        return Results(_values(record.grad_inputs))
+    returned = {entry.content_id for entry in record.outputs}
+    changed = {n: _value(entry) for n, entry in record.changed.items() if entry.content_id not in returned}
+    return Results(_values(record.outputs), changed)
 
 
 def shapes_of(entries: Iterable[TensorEntry | None]) -> tuple[tuple[tuple[int, ...], str], ...]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from opscope.hooks.auditing.digests import Contribution, Snapshot
-from opscope.hooks.auditing.gaps import LOST, NOTHING_TO_JUDGE
+from opscope.hooks.auditing.gaps import LOST, NOTHING_TO_JUDGE, REPEAT
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.record import Record
 
@@ -44,6 +44,8 @@ class Verdict(Location):
     score: float | None = None
     """Its error as a multiple of its allowance, so 1 is the limit. Finite; None if it was not checked."""
     module_type: str = field(default="", kw_only=True)
+    share: float = field(default=1.0, kw_only=True)
+    """How much of its results was judged. Less than all only in a quick audit."""
 
     @classmethod
     def at(cls, record: Record, *args: Any, **kwargs: Any) -> Verdict:
@@ -166,8 +168,19 @@ class Outcome:
 
     @property
     def unjudged(self) -> list[Unchecked]:
-        """The unchecked records that computed something, and so could be wrong."""
-        return [record for record in self.unchecked if record.reason not in NOTHING_TO_JUDGE]
+        """The unchecked records that computed something, and so could be wrong, and were to be judged."""
+        no_gaps = NOTHING_TO_JUDGE | {REPEAT}
+        return [record for record in self.unchecked if record.reason not in no_gaps]
+
+    @property
+    def passed_over(self) -> list[Unchecked]:
+        """The repeats that a quick audit left out of its sample."""
+        return [record for record in self.unchecked if record.reason == REPEAT]
+
+    @property
+    def in_part(self) -> list[Verdict]:
+        """The records of which a quick audit judged only some rows."""
+        return [verdict for verdict in self.verdicts if verdict.share < 1]
 
     @property
     def lost(self) -> list[Unchecked]:

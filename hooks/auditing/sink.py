@@ -122,18 +122,23 @@ class AuditSink(Sink):
             forward.region, self._twin = live.function, None
         elif forward.twin and reference:
             forward.twin.references[record.function] = reference
-        opinion = self._opinions.opinion_on(record, live, call, traits)
-        forward.opinion = None if reference or record.bypassed else opinion
+        self._keep(record, live, forward)
         if record.differentiable and BACKWARD in self._phases:
-            values = [
-                (entry.content_id, value) for entry in record.inputs if (value := entry.value) is not None
-            ]
-            forward.saved = [self._saved_inputs.keep(key, value) for key, value in values]
             self._forwards[record.id] = forward
 
         self.devices.update(entry.device for entry in (*record.inputs, *record.outputs) if entry.summary)
         self._note_precision(record, traits)
         return forward
+
+    def _keep(self, record: Record, live: LiveCall, forward: Forward) -> None:
+        """Takes from a forward record's values what judging the call will need."""
+        opinion = self._opinions.opinion_on(record, live, forward.call, forward.traits)
+        forward.opinion = None if forward.reference or record.bypassed else opinion
+        if record.differentiable and BACKWARD in self._phases:
+            values = [
+                (entry.content_id, value) for entry in record.inputs if (value := entry.value) is not None
+            ]
+            forward.saved = [self._saved_inputs.keep(key, value) for key, value in values]
 
     def _forget(self, step: int) -> None:
         # A program that keeps its losses keeps their graphs, long after their backward.

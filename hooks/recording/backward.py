@@ -79,6 +79,8 @@ class Backward:
     def take_output(self, position: int, gradient: Any, cache: ReadCache) -> None:
         name, ids = self._outputs[position].take_shares()
         entry = self.emitter.entries.read(self._reader, gradient, cache, name, ids)
+        if self.emitter.sink.borrows and self._op.kind != "builtin":
+            entry.stored_value()  # A hand-written backward may overwrite it.
         self._record.grad_outputs[position] = entry  # type: ignore[index]
 
     def finish(

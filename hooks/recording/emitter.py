@@ -9,7 +9,7 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
-from opscope.hooks.recording.entries import EntryMaker
+from opscope.hooks.recording.entries import entry_maker
 from opscope.hooks.recording.sink import Sink
 
 
@@ -30,7 +30,7 @@ class Emitter:
         # No method: `entries` holds it, and a cycle would keep a dropped trace's tensors until a collection.
         self.tell_once: Callable[..., None] = partial(_tell_once, self.lock, set())
         """`tell_once(tell, text, *more)` calls `tell(text, *more)`, unless `text` has been told."""
-        self.entries = EntryMaker(sink, partial(self.tell_once, sink.note))
+        self.entries = entry_maker(sink, partial(self.tell_once, sink.note))
 
     def run_hidden(self, work: Callable[..., None], *args: Any) -> None:
         """Calls `work`, which may use `entries` and the sink. Its ops are not recorded."""

@@ -8,6 +8,7 @@ find its earlier summary.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,11 @@ ReadCache = dict[int, tuple[TensorEntry, Layout]]
 
 
 class EntryMaker:
-    def __init__(self, sink: Sink, note: Callable[[str], None]) -> None:
+    def __init__(self, sink: Sink, note: Callable[[str], None], summaries: bool, values: bool) -> None:
         self._sink = sink
         self._note = note
-        self._summaries, self._values = sink.summaries, sink.values
-        self._in_one_pass = summary.compiled() if sink.summaries else None
+        self._summaries, self._values = summaries, values
+        self._in_one_pass = summary.compiled() if summaries else None
         self._known: dict[Hashable, Summary] = {}
         self.pending_copies = PendingCopies(sink)
         self.accelerators: dict[str, None] = {}
@@ -118,7 +119,7 @@ class EntryMaker:
     def _read_on_device(
         self, reader: TensorReader, tensor: Any, entry: TensorEntry, layout: Layout | None
     ) -> None:
-        if entry.value_is_pending:
+        if self._values and entry.value_is_pending:
             self.pending_copies.expect_too(entry)
         elif self._values and entry.value_source is None and (wait := reader.copy_from_device(tensor)):
             self.pending_copies.expect(entry, wait)
@@ -128,6 +129,33 @@ class EntryMaker:
             entry.summary_source = reader.summarize_on_device(tensor, layout)
         elif (value := entry.value) is not None:  # It comes to the host anyway, so the device has no say.
             entry.summary_source = summary.summarize(value)
+
+
+class _LendingEntryMaker(EntryMaker):
+    """For a sink that `borrows`."""
+
+    def __init__(self, sink: Sink, note: Callable[[str], None]) -> None:
+        super().__init__(sink, note, sink.summaries, values=False)
+        self._copier = EntryMaker(sink, note, summaries=False, values=True)
+
+    def read(
+        self, reader: TensorReader, tensor: Any, cache: ReadCache, producer: str | None, ids: tuple[int, ...]
+    ) -> TensorEntry:
+        entry = super().read(reader, tensor, cache, producer, ids)
+        entry.value_source = partial(self._copy, reader, tensor)
+        return entry
+
+    def _copy(self, reader: TensorReader, tensor: Any) -> StoredValue | None:
+        with reader.bypass():
+            stored = self._copier.read(reader, tensor, {}, None, ()).stored_value()
+        self._copier.pending_copies.finish()
+        return stored
+
+
+def entry_maker(sink: Sink, note: Callable[[str], None]) -> EntryMaker:
+    if sink.borrows:
+        return _LendingEntryMaker(sink, note)
+    return EntryMaker(sink, note, sink.summaries, sink.values)
 
 
 def _reuse(entry: TensorEntry, layout: Layout, earlier: TensorEntry, earlier_layout: Layout) -> None:

@@ -74,6 +74,11 @@ class Sink(ABC):
     """Whether entries need their statistics."""
     values = False
     """Whether entries need their `value`: a copy, which later writes to the tensor leave alone."""
+    borrows = False
+    """Without `values`: whether an entry copies its tensor, as it is then, when its `value` is first read.
+
+    Until then the entry keeps the tensor alive. An input that the op may change must be read in `before`.
+    """
     parameter_gradients = False
     """Whether it takes a record of each parameter's gradient before an optimizer's step."""
     rank_listener: RankListener | None = None

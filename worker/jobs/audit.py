@@ -14,6 +14,8 @@ def run(job: Job) -> str:
     call = job.load()
     job.emit(Update(init=job.init))
     filters, references = Filters.of(**job.settings["filters"]), job.settings["references"]
-    with auditing(job.emit, filters, references, job.settings["bypass"]) as audit:
+    with auditing(
+        job.emit, filters, references, job.settings["bypass"], quick=job.settings["quick"]
+    ) as audit:
         audit.result = call()
     return misplacement(job.device, job.local_device, audit.devices)

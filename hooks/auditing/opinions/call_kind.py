@@ -16,11 +16,15 @@ _SMALL_INTEGERS = 8  # Axes, orders and kernel sizes. Larger ones are lengths, a
 
 def kind_of(call: OpCall) -> Hashable:
     """What may choose another branch of a kernel: the options, the layouts and the special values."""
-    options = tuple(map(_class_of, leaves(call.template))), *call.template[1]
+    options = options_of(call.template)
     arrays = tuple(
         _look_of(array) for array in (*call.inputs, *(call.grad_outputs or ())) if array is not None
     )
     return call.function, call.backward, options, arrays, tuple(call.requires_grad), tuple(call.repeats)
+
+
+def options_of(template: Any) -> Hashable:
+    return tuple(map(_class_of, leaves(template))), *template[1]
 
 
 def _class_of(option: Any) -> Hashable:

@@ -34,6 +34,10 @@ class Selection:
         if record.phase == FORWARD and record.kind == "custom" and provides(record.framework, Opinions):
             self._random_states[record.id] = adapter(record.framework, Opinions).random_state(record)
 
+    def forget(self, record: Record) -> None:
+        """In place of `opinion_on`, for a call that will not be judged."""
+        self._random_states.pop(record.id, None)
+
     @np.errstate(all="ignore")
     def opinion_on(self, record: Record, live: LiveCall, call: OpCall, traits: Traits) -> Opinion | None:
         """For a forward record that has just been made. `call` is still without its inputs."""

@@ -79,6 +79,13 @@ class Nonfinite:
             taint |= Taint(origins, bool(entry.nan_count), bool(entry.inf_count))
         return taint
 
+    def starts_at(self, record: Record, traits: Traits, saved: Taint) -> bool:
+        """Whether `follow` will take the record for an origin."""
+        if not (given := _given(record)):
+            return False
+        taint = self.taint_of(_taken(record)) | (saved if record.phase == BACKWARD else Taint())
+        return self._sources(record, traits, taint, given) is None
+
     def follow(
         self,
         record: Record,
@@ -88,8 +95,7 @@ class Nonfinite:
         describe: Callable[[], Finding | None],
     ) -> None:
         """`saved` is the taint of a backward record's forward inputs. `describe` is called for an origin."""
-        taken = _nonfinite(record.grad_outputs if record.phase == BACKWARD else record.inputs)
-        given = _nonfinite((*record.outputs, *record.changed.values(), *record.grad_inputs))
+        taken, given = _taken(record), _given(record)
         taint = self.taint_of(taken)
         if traits.unscales:
             self._excuse_scaled_gradients()
@@ -109,7 +115,7 @@ class Nonfinite:
 
     def disown(self, record: Record) -> None:
         """Whatever NaN or Inf the record gave is accounted for, and so is what that taints."""
-        if given := _nonfinite((*record.outputs, *record.changed.values(), *record.grad_inputs)):
+        if given := _given(record):
             self._carry(record, frozenset([Origin(-1)]), given)
 
     def finish(self, returned: Callable[[], Iterable[Array]]) -> None:
@@ -166,7 +172,10 @@ class Nonfinite:
         finding = describe()
         origin = self._by_line[line] = Origin(self._log.new_number(), finding, explodes=traits.explodes)
         if finding and finding.worst:
-            origin.overflow = is_overflow(finding.worst)
+            # With no replay the true value is unknown, and a float16 gradient has most likely overflowed.
+            gradients = (entry for entry in (*record.grad_outputs, *record.grad_inputs) if entry)
+            is_likely = verdict.score is None and any(entry.dtype == "float16" for entry in gradients)
+            origin.overflow = is_overflow(finding.worst) or is_likely
             lowest = min((entry.min or 0 for entry in record.inputs), default=0)
             origin.is_mask = finding.worst.got < 0 and is_lowest(lowest, finding.outputs[0][1])
         return origin
@@ -199,6 +208,14 @@ class Nonfinite:
 
 def _nonfinite(entries: Iterable[TensorEntry | None]) -> list[TensorEntry]:
     return [entry for entry in entries if entry and (entry.nan_count or entry.inf_count)]
+
+
+def _taken(record: Record) -> list[TensorEntry]:
+    return _nonfinite(record.grad_outputs if record.phase == BACKWARD else record.inputs)
+
+
+def _given(record: Record) -> list[TensorEntry]:
+    return _nonfinite((*record.outputs, *record.changed.values(), *record.grad_inputs))
 
 
 def _harm(origin: Origin, record: Record, traits: Traits, taint: Taint) -> str:

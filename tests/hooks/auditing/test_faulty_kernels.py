@@ -162,13 +162,14 @@ DIFFERENT = {
 
 
 @pytest.mark.parametrize(("step", "dtype", "aten", "kernel", "op", "phase"), FAULTS.values(), ids=FAULTS)
+@pytest.mark.parametrize("quick", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["full", "quick"])
 def test_a_fault_is_one_finding_at_its_op(
-    audit, programs, replace_kernel, device, step, dtype, aten, kernel, op, phase
+    audit, programs, replace_kernel, device, quick, step, dtype, aten, kernel, op, phase
 ):
     if device == "cuda" and op == ATTENTION:
         pytest.skip("CUDA's attention is fused, and calls no softmax kernel")
     replace_kernel(aten, kernel)
-    report = audit(f"{programs}/training_steps.py:{step}", dtype)
+    report = audit(f"{programs}/training_steps.py:{step}", dtype, quick=quick)
     assert [(finding.op, finding.phase) for finding in report.findings] == [(op, phase)]
 
 
