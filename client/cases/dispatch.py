@@ -19,7 +19,7 @@ from opscope.client.errors import (
 )
 from opscope.client.future import RequestFuture
 from opscope.client.jobs.audit import revived
-from opscope.client.report.wording import facts
+from opscope.client.report import wording
 from opscope.hooks.auditing.results import Finding
 from opscope.worker.cases.case import TIMEOUT_SIGNAL, Options
 
@@ -62,8 +62,8 @@ def _arrival(row: Row, options: Options, fields: dict[str, Any], place: dict[str
     if finding := revived(fields.pop("finding", None)):
         finding = replace(finding, file=os.path.abspath(row.table), line=row.number)
         lines = [
-            f"{finding.phase}: {finding.message}",
-            *(f"{label:8} {text}" for label, text in facts(finding)),
+            f"{finding.phase}: {wording.message(finding)}",
+            *(f"{label:8} {text}" for label, text in wording.facts(finding)),
         ]
         fields["message"] = "\n".join(lines)
     elif fields["status"] == "error":

@@ -16,6 +16,7 @@ from opscope.client.comparison.operands import Operand
 from opscope.client.comparison.side import Side, read_by, results_of, traits
 from opscope.client.report.wording import figure, place
 from opscope.hooks.auditing.results import Finding, Role, Verdict, Worst, source_around
+from opscope.hooks.ops.input_names import with_names
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 
 _SUBJECTS = {"output": "Output", "changed": "What it writes to input", "grad_input": "The gradient of input"}
@@ -64,6 +65,7 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
         taken = f"{'input' if record.phase == FORWARD else 'incoming gradient'} {position}"
         if inherited.detour:
             side, extra = inherited.detour
+            taken = with_names(taken, record.input_names)
             message = (
                 f"Only {side.label} runs this op. After it, {taken} of {record.name} {_difference(apart)}."
             )
@@ -133,6 +135,7 @@ def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
         message=message,
         module_type=record.module_type,
         inputs=_described((a.call_of(record) if record is pair.a else record).inputs),
+        input_names=record.input_names,
         outputs=_described(results_of(record)),
         worst=worst,
         # A trace from a stranger must not pull just any file of this host into a report.

@@ -10,6 +10,7 @@ _KINDS = {
     "nonfinite": "the first op to give a NaN or Inf that does harm",
     "lossy": "rounded correctly, and yet information is destroyed",
     "diverged": "the two runs begin to differ here, by more than rounding explains",
+    "drifted": "ranks that should hold the same values no longer do",
 }
 _TERMS = {
     "record": "one call of an op, or its backward; add.2.forward is the third add of its step",
@@ -17,6 +18,8 @@ _TERMS = {
     "replay": "the op run again in float64 on the host, from the same inputs",
     "ulp": "the gap between two neighbouring numbers of a dtype",
     "region": "a part of the program that runs as a whole, as a compiled graph does",
+    "guard element": "one of those laid round an input, to catch a write outside it",
+    "finite difference": "a slope measured by running the forward on slightly shifted inputs",
     "stage": "the part of the compiler that brings the fault in",
     "inherit": "to differ only as much as the inputs already do",
     "amplify": "to turn the inputs' rounding differences into a visible one, with no fault in the op",

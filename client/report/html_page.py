@@ -56,7 +56,7 @@ def _card(view: View, index: int, rows: Sequence[int]) -> Card:
         kind=finding.kind,
         label=f"{number} · {finding.kind}",
         title=wording.title(finding, with_step=view.has_steps),
-        message=finding.message,
+        message=wording.message(finding),
         facts=wording.facts(finding),
         links=links,
         known=known,

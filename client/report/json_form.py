@@ -37,6 +37,7 @@ def finding_form(finding: Finding, known: bool) -> dict[str, Any]:
         "module_type": finding.module_type,
         "code": source_line(finding),
         "inputs": [{"shape": shape, "dtype": dtype} for shape, dtype in finding.inputs],
+        "input_names": [name or None for name in finding.input_names],
         "outputs": [{"shape": shape, "dtype": dtype} for shape, dtype in finding.outputs],
         "worst": finding.worst and asdict(finding.worst),
         "excess": finding.excess,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
 from opscope.client.report import wording
+from opscope.client.report.glossary import Glossary
 from opscope.client.report.view import View
 from opscope.hooks.auditing.results import Finding
 from opscope.hooks.printable import printable
@@ -20,6 +21,7 @@ _MOST = 40
 def verdict(view: View) -> list[Text]:
     """The lines of the verdict. The last one sums it up, because that is where the eye lands."""
     lines: list[Text] = []
+    glossary = Glossary()
     new_first = sorted(enumerate(view.findings, 1), key=lambda item: item[1][1])
     for shown, (number, (finding, known)) in enumerate(new_first[:_MOST]):
         kind = (f"{finding.kind} (known)", "bold yellow") if known else (finding.kind, "bold red")
@@ -27,12 +29,14 @@ def verdict(view: View) -> list[Text]:
         if known or shown >= _IN_FULL:
             lines.append(heading + _line("  ", (wording.place(finding), "cyan")))
         else:
-            lines += [heading, *_details(finding), Text()]
+            lines += [heading, *_details(finding, glossary), Text()]
     if len(new_first) > _MOST:
         lines.append(_line(f"... and {wording.count(len(new_first) - _MOST, 'more finding')}, in the JSON"))
     if view.aside:
         lines.append(_line((view.aside, "dim")))
     lines += [_line((f"{label}: ", "yellow"), text) for label, text in view.remarks]
+    if view.findings:
+        lines += term_lines(glossary.new_in(view.headline))
     return [*lines, _line((view.headline, _STYLES[view.tone]))]
 
 
@@ -40,13 +44,19 @@ def styled(view: View) -> Text:
     return Text("\n").join(verdict(view))
 
 
-def _details(finding: Finding) -> Iterator[Text]:
-    yield _line("   ", finding.message)
+def term_lines(terms: Iterable[tuple[str, str]], indent: str = "") -> Iterator[Text]:
+    return (Text(f"{indent}({term}: {meaning})", "dim") for term, meaning in terms)
+
+
+def _details(finding: Finding, glossary: Glossary) -> Iterator[Text]:
+    message, facts = wording.message(finding), wording.facts(finding)
+    yield _line("   ", message)
     if finding.file:
         code = wording.source_line(finding)
         yield _line("   ", (wording.place(finding), "cyan"), f"  {code}" if code else "")
-    for label, text in wording.facts(finding):
+    for label, text in facts:
         yield _line("   ", (f"{label:8} ", "dim"), text)
+    yield from term_lines(glossary.of_finding(finding.kind, message, facts), "   ")
 
 
 def _line(*parts: str | tuple[str, str]) -> Text:

@@ -6,9 +6,11 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 from pathlib import Path
 
-from opscope.hooks.auditing.results import Finding, Location, Unchecked
+from opscope.hooks.auditing.results import Finding, Location, Unchecked, Worst
+from opscope.hooks.ops.input_names import with_names
 from opscope.hooks.printable import printable
 
 _ROLES = {
@@ -78,27 +80,17 @@ def dedented(source: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
     return [(number, text[min(indents.values()) :]) for number, text in source if number in kept]
 
 
+def message(finding: Finding) -> str:
+    return with_names(finding.message, finding.input_names)
+
+
 def facts(finding: Finding) -> list[tuple[str, str]]:
     """The details of a finding, each with a label."""
     rows = []
     if finding.inputs or finding.outputs:
-        taken, given = (
-            listing([f"{dtype}{list(shape)}" for shape, dtype in tensors]) or "none"
-            for tensors in (finding.inputs, finding.outputs)
-        )
-        arrow = "-> gradients" if finding.phase == "backward" else "->"
-        rows.append(("tensors", f"{taken} {arrow} {given}"))
-    if worst := finding.worst:
-        got, expected = _told_apart(worst.got, worst.expected)
-        values = (
-            f"A has {expected}, B has {got}"
-            if finding.kind == "diverged"
-            else f"got {got}, expected {expected}"
-        )
-        if finding.kind == "nonfinite" and not math.isfinite(worst.expected):
-            values = got
-        at = f" at {list(worst.index)}" if worst.index else ""
-        rows.append(("worst", f"{_ROLES[worst.role].format(worst.position)}{at}: {values}"))
+        rows.append(("tensors", _tensors(finding)))
+    if finding.worst:
+        rows.append(("worst", with_names(_element(finding.worst, finding.kind), finding.input_names)))
     if finding.rule:
         rows.append(("rule", finding.rule))
     if finding.excess is not None:
@@ -123,11 +115,31 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
 
 def describe(finding: Finding) -> str:
     """A finding as plain text."""
-    lines = [f"{finding.kind}: {title(finding)}", finding.message]
+    lines = [f"{finding.kind}: {title(finding)}", message(finding)]
     if finding.file:
         lines.append(f"{place(finding)}  {source_line(finding)}")
     lines += [f"{label:8} {text}" for label, text in facts(finding)]
     return "\n  ".join(printable(line.rstrip()) for line in lines)
+
+
+def _tensors(finding: Finding) -> str:
+    taken, given = (
+        [f"{dtype}{list(shape)}" for shape, dtype in tensors] for tensors in (finding.inputs, finding.outputs)
+    )
+    if len(taken) > 1:
+        names = chain(finding.input_names, repeat(""))
+        taken = [f"{name}: {text}" if name else text for text, name in zip(taken, names, strict=False)]
+    arrow = "-> gradients" if finding.phase == "backward" else "->"
+    return f"{listing(taken) or 'none'} {arrow} {listing(given) or 'none'}"
+
+
+def _element(worst: Worst, kind: str) -> str:
+    got, expected = _told_apart(worst.got, worst.expected)
+    values = f"A has {expected}, B has {got}" if kind == "diverged" else f"got {got}, expected {expected}"
+    if kind == "nonfinite" and not math.isfinite(worst.expected):
+        values = got
+    at = f" at {list(worst.index)}" if worst.index else ""
+    return f"{_ROLES[worst.role].format(worst.position)}{at}: {values}"
 
 
 def _told_apart(first: float, second: float) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from opscope.client.client import Client
 from opscope.client.errors import OpscopeError, RemoteError, WorkerCrashed
 from opscope.client.future import RequestFuture
 from opscope.client.jobs.audit import revived
-from opscope.client.report.wording import facts
+from opscope.client.report import wording
 from opscope.client.sweep.support import Support
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence, Finding
@@ -80,8 +80,9 @@ def _arrival(cell: Cell, blank: Support, fields: dict[str, Any], retry: _Retry |
     if lost:
         return Arrival(cell, replace(support, fingerprint=""), error=OpscopeError(support.message))
     if finding:
-        lines = [f"{label:8} {text}" for label, text in facts(finding) if label != "tensors"]
-        support = replace(support, message="\n".join([f"{finding.phase}: {finding.message}", *lines]))
+        lines = [f"{label:8} {text}" for label, text in wording.facts(finding) if label != "tensors"]
+        message = f"{finding.phase}: {wording.message(finding)}"
+        support = replace(support, message="\n".join([message, *lines]))
     elif retry and support.status == "pass":
         message = f"every case passed, but only on a second attempt. On the first, {retry.death}"
         support = replace(support, status="unchecked", message=message)

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
 
+from opscope.client.report.glossary import Glossary
+from opscope.client.report.terminal import term_lines
 from opscope.client.report.wording import count
 from opscope.client.sweep.plan import DTYPES
 from opscope.client.sweep.support import FAILURES, Support
@@ -46,6 +48,7 @@ class Matrix:
     def lines(self, seconds: float) -> Iterator[Text]:
         """The matrix, then the failures with the new ones last, where the eye lands, then the totals."""
         yield from self._table()
+        glossary = Glossary()
         for result in self.failures:
             remark = " (known)" if result.known else ""
             if result.regressed:
@@ -53,6 +56,7 @@ class Matrix:
             title = printable(f" {result.op} {result.dtype}{remark}")
             yield Text.assemble((result.status.upper(), _STYLES[result.status]), (title, "bold"))
             yield from (Text(f"      {printable(line)}") for line in result.details)
+            yield from term_lines(glossary.of_finding(result.status, "\n".join(result.details), ()), " " * 6)
         lost = Counter(result.message for result in self.results if not result.fingerprint)
         for message, cells in lost.most_common(3):
             yield Text(printable(f"{count(cells, 'cell')} unchecked: {message}"), "yellow")

@@ -72,6 +72,7 @@ def call_of(record: Record) -> OpCall:
         strides=[entry.strides for entry in record.inputs],
         device=next((entry.device for entry in (*record.outputs, *record.inputs)), "cpu").partition(":")[0],
         custom=record.kind != "builtin",
+        parameters=record.parameters,
     )
 
 
@@ -93,6 +94,7 @@ class RecordCheck:
             fault.message,
             module_type=record.module_type,
             inputs=self._forward.inputs,
+            input_names=record.input_names,
             outputs=shapes_of((*record.outputs, *record.grad_inputs)),
             worst=fault.worst,
             excess=fault.excess,

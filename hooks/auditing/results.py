@@ -131,6 +131,8 @@ class Finding(Location):
     """None if its tensors were too large to send."""
     rule: str = ""
     """For `lossy`: the id of the lint rule that it breaks."""
+    input_names: tuple[str, ...] = ()
+    """The op's own name for each of `inputs`, such as `bias`. Empty or missing where it has none."""
     rank: int | None = None
     """In a run with ranks, the one that this describes."""
     ranks: tuple[int, ...] = ()

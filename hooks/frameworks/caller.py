@@ -1,12 +1,14 @@
-"""The part of an adapter that case tables need: calling a function that is known only by its name."""
+"""The part of an adapter that knows what a function takes, and calls one that is known only by its name."""
 
 from __future__ import annotations
 
 import inspect
 import re
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal
 
 from opscope.hooks.frameworks.registry import Part
@@ -64,6 +66,10 @@ class Caller(Part, ABC):
             return []
         return [tuple(_parameter(parameter) for parameter in parameters if parameter.kind in _PASSED)]
 
+    def parameter_names(self, name: str, function: Callable[..., Any]) -> tuple[str, ...]:
+        """What a tensor is called at each position of a call of `function`. "" where that is not certain."""
+        return agreed_names(self.signatures(name, function))
+
     def meaning(self, text: str, parameter: Parameter) -> Any:
         """What a table means by a word other than a dtype, such as the `Constant` of a memory format."""
         return text
@@ -92,6 +98,17 @@ class Caller(Part, ABC):
         result is each tensor's gradient: None unless it is `wanted` and one came.
         """
         raise NoBackward("its framework has no gradients")
+
+
+def agreed_names(signatures: Sequence[Signature]) -> tuple[str, ...]:
+    """For each position, the one name under which all `signatures` that take a tensor there take it."""
+    names: dict[int, set[str]] = defaultdict(set)
+    for signature in signatures:
+        positional = takewhile(lambda parameter: parameter.passed in ("either", "by position"), signature)
+        for position, parameter in enumerate(positional):
+            if len(signatures) == 1 or parameter.takes in ("tensor", "tensors", "unknown"):
+                names[position].add("input" if parameter.name == "self" else parameter.name)
+    return tuple(min(names[n]) if len(names[n]) == 1 else "" for n in range(max(names, default=-1) + 1))
 
 
 _PASSED: dict[Any, Any] = {

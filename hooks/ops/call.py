@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from opscope.hooks.ops.input_names import input_names
 from opscope.hooks.ops.record import BACKWARD, FORWARD
 
 Array = NDArray[Any]
@@ -54,6 +55,12 @@ class OpCall:
     """The kind of device that it ran on, such as `cuda`."""
     custom: bool = False
     """Whether it is a user's op, whatever it is called and whatever function it wraps."""
+    parameters: tuple[str, ...] = ()
+    """As the record's."""
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return input_names(self.parameters, self.template)
 
     @property
     def backward(self) -> bool:

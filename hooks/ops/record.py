@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from opscope.hooks.ops.arguments import TensorSlot, leaves
+from opscope.hooks.ops.input_names import input_names
 from opscope.hooks.tensors.layout import memory_order
 from opscope.hooks.tensors.summary import Summary
 
@@ -169,6 +170,7 @@ class CallDescription(NamedTuple):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     precision: Mapping[str, Any]
+    parameters: tuple[str, ...]
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -197,6 +199,8 @@ class Record:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     precision: Mapping[str, Any] = field(default_factory=dict)
     """The settings in force that lower precision: `autocast` (a dtype), `tf32_matmul`, `tf32_conv`..."""
+    parameters: tuple[str, ...] = ()
+    """The function's names for `args`, where it has them: see `opscope.hooks.ops.input_names`."""
     inputs: Sequence[TensorEntry] = ()
     """As they were before the call."""
     outputs: Sequence[TensorEntry] = ()
@@ -234,6 +238,10 @@ class Record:
         given: dict[int | str, Any] = dict(enumerate(self.args))
         given.update(self.kwargs.items())
         return {key: value for key, value in given.items() if not _only_tensors(value)}
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return input_names(self.parameters, (self.args, self.kwargs))
 
     def __repr__(self) -> str:
         taken, given = (

@@ -7,7 +7,9 @@ from operator import itemgetter
 from threading import get_ident
 from typing import Any, NamedTuple
 
+from opscope.hooks.frameworks.caller import Caller
 from opscope.hooks.frameworks.reader import TensorReader
+from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.ops.op import COMPILED, Op, Site
 from opscope.hooks.ops.record import BACKWARD, FORWARD, CallDescription, Record, TensorEntry
@@ -47,6 +49,8 @@ class ForwardRecorder:
         self.modules = ModulePaths()
         self.provenance = Provenance()
         self.source_lines = SourceLines()
+        self.parameters: dict[tuple[str, str], tuple[str, ...]] = {}
+        """Those of each op that has run, by its name and its function's."""
         self.site: Site | None = None
         """Of the graph's node that is running."""
         self.generated: dict[str, Mapping[int, Site]] = {}
@@ -143,6 +147,8 @@ class _Call:
         else:
             module, module_type = recorder.modules.running[-1]
             file, line = recorder.source_lines.innermost(3)
+        if (parameters := recorder.parameters.get((op.name, op.function))) is None:
+            parameters = recorder.parameters[op.name, op.function] = _parameters(op, function, framework)
         producers: list[Producer] = []
         entries: list[TensorEntry] = []
         cache: ReadCache = {}
@@ -150,7 +156,7 @@ class _Call:
         with reader.bypass(), emitter.lock:
             self.description = description = tuple.__new__(CallDescription, (
                 recorder.step, module, module_type, file, line, framework,
-                op.function, op.kind, positional, named, runtime.precision(inputs),
+                op.function, op.kind, positional, named, runtime.precision(inputs), parameters,
             ))  # fmt: skip
             record = self.record = Record(next(emitter.ids), op.name, number, FORWARD, *description, entries)
             record.recomputed, record.bypassed = autograd.in_backward(), op.bypassed
@@ -247,6 +253,12 @@ class _Call:
 def framework_of(found: Found) -> str:
     """That of the tensors, where NumPy gives way to any other."""
     return next((reader.framework for reader, _ in found if reader.framework != "numpy"), "numpy")
+
+
+def _parameters(op: Op, function: Callable[..., Any], framework: str) -> tuple[str, ...]:
+    if op.kind not in ("builtin", "custom"):
+        return ()
+    return adapter(framework, Caller).parameter_names(op.function, function)
 
 
 def describe_error(error: BaseException) -> str:

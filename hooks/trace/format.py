@@ -68,7 +68,7 @@ def record_as_data(record: Record, place: Callable[[StoredValue], int]) -> list[
         [(position, entry(each)) for position, each in record.changed.items()],
         list(record.repeats.items()),
         *(record.forward_id, record.differentiable, record.recomputed, record.error, record.caveat),
-        record.bypassed,
+        *(record.bypassed, record.parameters),
     ]
 
 
@@ -104,6 +104,9 @@ def record_from_data(data: Any, stored_at: Callable[[int, str, TensorEntry], Sto
     args, kwargs, record.precision, taken, given, changed, repeats = data[12:19]
     record.forward_id, record.differentiable, record.recomputed, record.error, record.caveat = data[19:24]
     record.bypassed = data[24:25] == [True]
+    if len(data) > 25:
+        check(data[25], [(str,)] * len(data[25]))
+        record.parameters = tuple(data[25])
     record.args = tuple(_template_from_data(each, 0) for each in args)
     record.kwargs = {name: _template_from_data(each, 0) for name, each in kwargs.items()}
     record.changed = {int(position): entry(each) for position, each in changed}

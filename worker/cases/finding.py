@@ -24,6 +24,7 @@ def finding_of(call: OpCall, got: Results, fault: Fault, when: str = "") -> Find
         kind=fault.kind,
         message=when + fault.message,
         inputs=inputs,
+        input_names=call.input_names,
         outputs=outputs,
         worst=fault.worst,
         excess=fault.excess,

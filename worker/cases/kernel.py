@@ -74,6 +74,7 @@ class Kernel:
             operands.arrays,
             strides=operands.strides,
             device=self._device.partition(":")[0],
+            parameters=self._caller.parameter_names(name, self.function),
         )
 
     def call(self, template: Any, tensors: list[Any] | None = None) -> Call:

@@ -1,4 +1,4 @@
-"""Calling PyTorch's functions from a case table."""
+"""What PyTorch's functions take, and calling them from a case table."""
 
 from __future__ import annotations
 
@@ -13,7 +13,15 @@ from typing import Any
 
 import torch
 
-from opscope.hooks.frameworks.caller import Caller, NoBackward, NotInstalled, Parameter, Signature, Takes
+from opscope.hooks.frameworks.caller import (
+    Caller,
+    NoBackward,
+    NotInstalled,
+    Parameter,
+    Signature,
+    Takes,
+    agreed_names,
+)
 from opscope.hooks.ops.arguments import Constant
 
 _TAKES: dict[str, Takes] = {
@@ -26,6 +34,7 @@ _TAKES: dict[str, Takes] = {
     "int": "number",
 }
 _ALIASES = {"self": ("input",), "size": ("shape", "sizes"), "repeats": ("sizes",), "dims": ("dim",)}
+_INDEXING = ("torch.Tensor.__getitem__", "torch.Tensor.__setitem__")
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 _OUT = Parameter("out", "other", required=False, passed="by name")
 _NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula was registered")
@@ -72,11 +81,25 @@ class TorchCaller(Caller):
         else:
             found = list(super().signatures(name, function))
             if all(signature and signature[0].passed == "spread" for signature in found):
-                found += _built_in(getattr(function, "__name__", ""))
+                found += _built_in(getattr(function, "__name__", self.op_name(name)))
         return [
             tuple(p if _differentiable(name, p.name) else replace(p, differentiable=False) for p in signature)
             for signature in found
         ]
+
+    def parameter_names(self, name: str, function: Callable[..., Any]) -> tuple[str, ...]:
+        owner = getattr(function, "__self__", None)
+        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            takes_context = owner.setup_context is torch.autograd.Function.setup_context
+            return super().parameter_names(name, owner.forward)[takes_context:]
+        if name in _INDEXING:
+            return "input", "index", "value"
+        signatures = self.signatures(name, function)
+        if not name.startswith("torch.Tensor."):
+            return agreed_names(signatures)
+        # A schema need not have a method's own tensor first: that of `where` has it second.
+        others = [tuple(p for p in each if p.name not in ("self", "input")) for each in signatures]
+        return "input", *agreed_names(others)
 
     def meaning(self, text: str, parameter: Parameter) -> Any:
         if parameter.name == "reduction" and parameter.takes == "number":

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from opscope.hooks.adapters.torch.caller import ADAPTER as CALLER
 from opscope.hooks.adapters.torch.capture.op_catalog import Ops, classify
 from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
 from opscope.hooks.adapters.torch.tensors import name_of_constant
@@ -182,6 +183,7 @@ def _call_of(entry: Any, sample: Any) -> OpCall | str:
         requires_grad=[tensor.requires_grad for tensor in tensors],
         changes=tuple(n for n, tensor in enumerate(tensors) if id(tensor) in written),
         strides=[tensor.stride() for tensor in tensors],
+        parameters=CALLER.parameter_names(op.function, function),
     )
 
 

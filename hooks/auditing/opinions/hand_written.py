@@ -27,6 +27,7 @@ from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.frameworks.opinions import Rerun, Tape
 from opscope.hooks.frameworks.replayer import NOT_REPEATABLE, NoReference
 from opscope.hooks.ops.call import Array, OpCall, Results
+from opscope.hooks.ops.input_names import with_names
 from opscope.hooks.tensors.formats import eps_of
 
 _SAMPLE = 4096
@@ -70,7 +71,7 @@ class HandWritten(Opinion):
             missing = f"gives no gradient for input {position}, which requires one and changes the result"
             if position in self._rerun.parameters:
                 return Judgement(HIGHEST_SCORE, fault=Fault("wrong", f"it {missing}"))
-            self._note(f"The backward of {call.op} {missing}.")
+            self._note(f"The backward of {call.op} {with_names(missing, call.input_names)}.")
         return judgement
 
 

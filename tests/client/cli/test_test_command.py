@@ -150,7 +150,7 @@ def test_only_wrong_numbers_fail_and_each_other_outcome_gives_its_reason(run, ca
         "unwritten": (
             case("kernels.add_without_writing", THREE, outs="2", golden="numpy.add"),
             "fail",
-            "input 2",
+            "argument out",
         ),
         "run only": (case("numpy.tanh", golden="disable"), "pass", "unchecked"),
         "random": (case("numpy.random.permutation"), "skip", "unchecked: random"),
@@ -236,8 +236,8 @@ def test_a_faulty_back_end_fails_exactly_its_own_rows_and_their_repros_show_it(r
     assert run(cases, "--backward", "--devices", "cpu:0", "--init", "back_end.py", "--repro", "repros") == 1
     silu, tanh, sin, sigmoid, cuda = results().values()
     assert silu["message"].startswith("forward: output 0")
-    assert tanh["message"].startswith("backward: the gradient of input 0")
-    assert sin["message"].startswith("forward: input 0 after the call")
+    assert tanh["message"].startswith("backward: the gradient of the input")
+    assert sin["message"].startswith("forward: the input after the call")
     assert (sigmoid["status"], cuda["status"]) == ("pass", "skip")
     assert silu["repro"] == "repros/repro__silu.py"
     shown = subprocess.run([sys.executable, silu["repro"]], capture_output=True, text=True)

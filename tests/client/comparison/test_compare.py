@@ -289,20 +289,19 @@ def with_hook(hidden):
 @pytest.mark.parametrize(
     ("change", "record", "words"),
     [
-        ({"frozen": True}, "linear.0.backward", "input 1 is missing in B"),
+        ({"frozen": True}, "linear.0.backward", "gradient of the weight is missing in B"),
         ({"branch": torch.detach}, "linear.1.backward", "from detach.0.forward, requires no gradient"),
         ({"branch": with_hook}, "linear.0.backward", "a hook or the adding up of gradients"),
-        ({"momentum": 0.2}, "batch_norm.0.forward", "What it writes to input"),
+        ({"momentum": 0.2}, "batch_norm.0.forward", "What it writes to argument running_"),
         ({"label": 1}, "cross_entropy.0.forward", "same weights and data"),
     ],
     ids=["frozen weight", "detached branch", "hook on a sum", "running statistics", "one label"],
 )
 def test_a_difference_that_outputs_hardly_show_is_one_finding(tensors, change, record, words):
-    (finding,) = compare(
-        branching_trace(tensors=tensors), branching_trace(tensors=tensors, **change)
-    ).findings
+    comparison = compare(branching_trace(tensors=tensors), branching_trace(tensors=tensors, **change))
+    (finding,) = comparison.findings
     assert finding.record == record
-    assert words in finding.message
+    assert words in str(comparison)
 
 
 @both_ways

@@ -25,9 +25,45 @@ def test_the_verdict_gives_all_that_is_needed_to_act(report_of, finding):
         "   worst    output 0 at [1, 3]: got 1.0000002, expected 1.0000001",
         "   error    1,234 times its allowance",
         "   repeats  1: gelu.2.forward in blocks.2",
+        "   (wrong: further from the true result than rounding explains)",
+        "   (allowance: the error that correct rounding explains, for these inputs and this dtype)",
+        "   (replay: the op run again in float64 on the host, from the same inputs)",
         "",
+        "(record: one call of an op, or its backward; add.2.forward is the third add of its step)",
         "1 finding; 4 of 4 records checked on cpu:0",
     ]
+
+
+def test_a_term_is_explained_once_under_the_finding_that_first_uses_it(report_of, finding):
+    lossy = finding(kind="lossy", message="Integers merge.", excess=None)
+    first, second, third, _ = str(report_of(lossy, finding(), finding())).split("\n\n")
+    assert "(lossy: " in first and "allowance" not in first
+    assert "(wrong: " in second and "(allowance: " in second
+    assert "allowance" in third and "   (" not in third
+
+
+def test_an_input_goes_by_its_name_and_the_json_keeps_its_position(report_of, finding, tmp_path):
+    report = report_of(
+        finding(
+            message="the gradient of input 2 is too large",
+            inputs=(((2, 8), "float32"), ((8,), "float32"), ((8,), "float32")),
+            input_names=("input", "", "bias"),
+            worst=Worst("grad_input", 2, (3,), 2.0, 1.0, 0.1),
+        )
+    )
+    assert "the gradient of the bias is too large" in str(report)
+    assert "input: float32[2, 8], float32[8], bias: float32[8] ->" in str(report)
+    assert "worst    gradient of the bias at [3]" in str(report)
+    [written] = strict_json(report, tmp_path / "r")["findings"]
+    assert (written["worst"]["position"], written["input_names"]) == (2, ["input", None, "bias"])
+
+
+@pytest.mark.parametrize(
+    ("steps", "titles"), [([0], ["blocks.1"]), ([0, 12], ["blocks.1, step 0", "blocks.1, step 12"])]
+)
+def test_a_finding_names_its_step_if_the_run_had_several(report_of, finding, steps, titles):
+    lines = str(report_of(*(finding(step=step) for step in steps))).splitlines()
+    assert [line.partition(" in ")[2] for line in lines if ". wrong" in line] == titles
 
 
 def test_unchecked_records_are_counted_by_reason(report_of):

@@ -253,7 +253,7 @@ def test_no_gradient_is_a_finding_for_a_parameter_and_a_note_for_an_activation()
     assert "no gradient for input 1" in finding.message
     report = audited(train, shift.apply, bias.cos())
     assert report.findings == []
-    assert "no gradient for input 1" in report.notes[0]
+    assert "no gradient for the bias" in report.notes[0]
 
 
 def test_a_stop_gradient_that_autograd_follows_is_not_hand_written():
