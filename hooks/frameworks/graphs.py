@@ -51,6 +51,14 @@ class Execution(NamedTuple):
     """The names of the kernels that were generated for it."""
 
 
+class Stale(NamedTuple):
+    """Where a graph that was traced for an earlier call is no longer what the program says."""
+
+    node: Node
+    message: str
+    remedy: str
+
+
 class Variant(NamedTuple):
     """Another way to compile a graph."""
 
@@ -115,6 +123,10 @@ class RegionCall(ABC):
     @abstractmethod
     def execution(self, call: OpCall, got: Results) -> Execution:
         """Of the program's own pass. `got` has every input that changed. Raises `NoReference`."""
+
+    @abstractmethod
+    def staleness(self, call: OpCall) -> Stale | None:
+        """Of the forward pass, as it ends. The check is costly, so most calls skip it and give None."""
 
     @abstractmethod
     def twin_backward(self, call: OpCall) -> None:

@@ -45,7 +45,7 @@ def aliased_window(compile=lambda block: torch.compile(block, backend="aot_eager
         state.mul_(0.9)
         return window[0]  # aliased_window
 
-    state = torch.arange(20.0).view(5, 4)
+    state = torch.arange(20.0).view(5, 4).clone()
     return compile(block)(state, state[2:])
 
 

@@ -90,7 +90,10 @@ class Regions:
         assert region
         region.references |= twin.references
         check = RegionCheck(record, forward, self._saved_inputs)
-        judgement, known = check.judgement, self._known.setdefault(region.key, _Known())
+        known = self._known.setdefault(region.key, _Known())
+        if record.phase == FORWARD and (stale := self._report_stale(record, check, region)):
+            return stale
+        judgement = check.judgement
         if judgement.score is None or not judgement.fault:
             if judgement.score is not None and record.phase == FORWARD:
                 twin.forward_is_right = True
@@ -109,6 +112,22 @@ class Regions:
         found = self._search(record, check.call, region)
         log.withdraw(number)
         self._report(verdict, _finding(check, fault, found), known)
+        return fault
+
+    def _report_stale(self, record: Record, check: RegionCheck, region: RegionCall) -> Fault | None:
+        """A graph that is no longer the program is wrong, however well it was compiled."""
+        try:
+            stale = region.staleness(check.call)
+        except Exception as error:
+            self._log.note(f"The guards of a compiled region could not be checked: {first_line(error)}")
+            return None
+        if not stale:
+            return None
+        fault = Fault("wrong", f"a graph that was traced for an earlier call ran again; {stale.message}")
+        finding = replace(check.finding(fault), stage="dynamo", remedies=(stale.remedy,))
+        finding = _placed(finding, [stale.node], is_narrowed=True)
+        key = finding.file, finding.lines, finding.stage
+        self._log.fold(key, self._log.verdict(record, HIGHEST_SCORE), lambda: finding)
         return fault
 
     def _report(self, verdict: Verdict, finding: Finding, known: _Known) -> None:

@@ -195,13 +195,16 @@ class _Watch:
         backend = internals.backend_of(self._compiler)
         advice = "Call torch.compiler.reset() first"
         with self.busy():
-            if name not in _traced and (earlier := internals.find_graph(name)):
+            has_run = name not in _traced
+            if has_run and (earlier := internals.find_graph(name)):
                 _traced[name] = copied(earlier)
                 if self._recorder.sink.opens_regions and not isinstance(backend.function, str):
                     what = f"how {backend.name} changed a graph that it compiled beforehand is not seen"
                     self._recorder.unseen(what, advice)
             if name in _traced:
-                cell.cell_contents = _Recorded(cell.cell_contents, Region(*_traced.pop(name), backend))
+                cell.cell_contents = _Recorded(
+                    cell.cell_contents, Region(*_traced.pop(name), backend, has_run)
+                )
             else:
                 self._recorder.unseen("ops inside a graph that was compiled beforehand are not seen", advice)
 

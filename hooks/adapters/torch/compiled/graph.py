@@ -38,7 +38,9 @@ def copied(module: fx.GraphModule) -> tuple[fx.GraphModule, list[torch.Tensor]]:
         is_float = node.op == "placeholder" and internals.is_float_argument(node)
         copy.meta, copy.type = {"site": traced_site(node), "is_float": is_float}, None
         copies[node] = copy
-    return fx.GraphModule(parts, graph), held
+    whole = fx.GraphModule(parts, graph)
+    whole.meta["break"] = internals.break_of(module)
+    return whole, held
 
 
 def _is_input(module: fx.GraphModule, node: fx.Node) -> bool:

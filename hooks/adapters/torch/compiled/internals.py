@@ -5,17 +5,20 @@ They are known for PyTorch 2.13 and 2.14. `missing()` says whether another versi
 
 from __future__ import annotations
 
+import copy
 import functools
 import gc
+import inspect
 import os
 import pkgutil
+import random
 import re
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import CellType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 from unittest import mock
 
 import torch
@@ -42,6 +45,8 @@ _TRANSFORMS = ("torch._functorch", "torch._C._functorch", "torch.autograd")
 _COMPILED_GLOBAL = re.compile("__compiled_fn_")
 _GRAPHS_MARK = "do not trace Dynamo-compiled graph"
 _KERNEL = re.compile(r"^(\w+) = async_compile\.\w+\(", re.MULTILINE)
+_FIXED_SIZES = {"assume_static_by_default": True, "automatic_dynamic_shapes": False, "specialize_float": True}
+_NO_FRAME = torch._guards.CompileId(frame_id=-1, frame_compile_id=0)
 
 NO_CACHES = {
     "torch._inductor.config.fx_graph_cache": False,
@@ -257,7 +262,61 @@ def compiling_apart(settings: Mapping[str, Any]) -> Iterator[list[str]]:
             )
         )
         stack.enter_context(torch.compiler.set_stance("default"))
+        stack.enter_context(_uncounted())
         yield kernels
+
+
+def _uncounted() -> AbstractContextManager[object]:
+    """Tests of a model often assert how many graphs and graph breaks Dynamo has counted."""
+    counters = torch._dynamo.utils.counters
+    return mock.patch.dict(counters, copy.deepcopy(counters))
+
+
+class _Traced(BaseException):
+    """Ends a trace as soon as it has its graph. Dynamo would wrap an `Exception`."""
+
+
+def traced_again(frame: FrameType) -> tuple[fx.GraphModule, list[Any]] | None:
+    """The graph and its inputs, with fixed sizes, that Dynamo makes now of a frame that it has rewritten.
+
+    None if there is no graph, or if it takes numbers from Python's `random`, which would be other ones.
+    """
+    from torch._dynamo import convert_frame, exc, utils
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    def take(graph: fx.GraphModule, inputs: list[Any]) -> NoReturn:
+        raise _Traced(None if InstructionTranslator.current_tx().output.random_calls else (graph, inputs))
+
+    code = utils.orig_code_map[frame.f_code].replace()
+    named, *starred = inspect.getargs(code)
+    values = {name: frame.f_locals[name] for name in (*named, *filter(None, starred), *code.co_freevars)}
+    closure: Any = tuple(CellType(values[name]) for name in code.co_freevars)
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.enter_context(convert_frame.compile_lock)
+        stack.enter_context(_uncounted())
+        stack.enter_context(torch._dynamo.config.patch(_FIXED_SIZES))
+        stack.enter_context(utils.get_metrics_context())
+        stack.enter_context(torch._guards.compile_context(torch._guards.CompileContext(_NO_FRAME)))
+        stack.enter_context(suppress(exc.SkipFrame))
+        try:
+            scopes = dict(frame.f_globals), values, frame.f_builtins
+            convert_frame.compile_frame(code, *scopes, closure, take, False, set(), frame_state={})
+        except _Traced as done:
+            traced: tuple[fx.GraphModule, list[Any]] | None = done.args[0]
+            return traced
+    return None
+
+
+def break_of(graph: fx.GraphModule) -> tuple[tuple[str, int | None], ...]:
+    """The stack at the graph break that ended a graph. Empty if its function returned."""
+    reason = vars(graph).get("compile_subgraph_reason")
+    stack = reason.user_stack if reason and reason.graph_break else ()
+    return tuple((each.filename, each.lineno) for each in stack)
+
+
+def has_function_modes() -> bool:
+    return bool(_C._len_torch_function_stack())
 
 
 @contextmanager

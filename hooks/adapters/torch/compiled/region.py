@@ -8,12 +8,12 @@ import functools
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from opscope.hooks.adapters.torch.compiled import internals
+from opscope.hooks.adapters.torch.compiled import internals, stale_graph
 from opscope.hooks.adapters.torch.compiled.cutting import Cut
 from opscope.hooks.adapters.torch.compiled.eager import (
     EagerRun,
@@ -39,7 +39,7 @@ from opscope.hooks.adapters.torch.compiled.subgraph import (
 )
 from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
 from opscope.hooks.auditing.gaps import COLLECTIVE, NOT_EAGER, UNREADABLE
-from opscope.hooks.frameworks.graphs import Execution, RegionCall, Subgraph
+from opscope.hooks.frameworks.graphs import Execution, Node, RegionCall, Stale, Subgraph
 from opscope.hooks.frameworks.replayer import OPAQUE, NoReference
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.op import COMPILED, Op, Site
@@ -50,8 +50,11 @@ _STOCK_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Region:
-    def __init__(self, graph: fx.GraphModule, held: list[torch.Tensor], backend: internals.Backend) -> None:
+    def __init__(
+        self, graph: fx.GraphModule, held: list[torch.Tensor], backend: internals.Backend, has_run: bool
+    ) -> None:
         """`graph` takes the tensors `held` after the arguments that Dynamo's code passes."""
+        self._times_called = int(has_run)
         self.graph, self.held, self.plain = graph, held, inlined(graph)
         self.calls = [node for node in self.plain.graph.nodes if node.op in CALLS]
         self.names = [op_of(node).name for node in self.calls]
@@ -77,8 +80,15 @@ class Region:
         if not (recorder.filters.keeps_call(COMPILED, site_of.own.module) or any(kept)):
             return code(*args)
         call = TorchRegionCall(self, recorder, interceptor, site_of, lambda: code(*args))
-        with recorder.node(site_of.own):
-            result, _ = recorder.record(self._op, call, inputs, {})
+        self._times_called += 1
+        is_due = self._times_called > 1 and stale_graph.is_due(self._times_called, len(self.calls))
+        # Dynamo traces through the program's function modes, and a second trace is made without any.
+        call.reuse = _Reuse(caller, inputs) if is_due and not internals.has_function_modes() else None
+        try:
+            with recorder.node(site_of.own):
+                result, _ = recorder.record(self._op, call, inputs, {})
+        finally:
+            call.reuse = None
         call.link(inputs, result)
         return result
 
@@ -89,6 +99,13 @@ class Region:
                 node.meta["earlier"] = float(given) if node.meta["is_float"] else None
                 dynamic |= node.meta["is_float"] or isinstance(given, int)
         return Compilation(self._backend, internals.changed_settings(), dynamic)
+
+
+class _Reuse(NamedTuple):
+    """A call of a graph that was traced for an earlier one, while that call lasts."""
+
+    caller: FrameType
+    inputs: Sequence[Any]
 
 
 class _Sites:
@@ -144,6 +161,7 @@ class TorchRegionCall(RegionCall):
         self._region, self._recorder, self._sites, self._run = region, recorder, sites, run
         self._reader = interceptor.reader
         self.references = {}
+        self.reuse: _Reuse | None = None
         self._problem: NoReference | None = None
         self._twin_inputs: list[torch.Tensor] = []
         self._twin_outputs: list[torch.Tensor] = []
@@ -216,6 +234,19 @@ class TorchRegionCall(RegionCall):
         cut = Cut(self._region.plain, call.template[0], call.inputs, self._placements)
         execution = execution_of(cut, self._eager, context, call, got, self._numbers, self._written)
         return execution if call.backward else execution._replace(mismatch=self._mismatch)
+
+    def staleness(self, call: OpCall) -> Stale | None:
+        if not self.reuse or self._problem:
+            return None
+        caller, inputs = self.reuse
+        if placements_of(tensors_in(inputs)) != self._placements:  # The call has changed what was traced.
+            return None
+        with as_called(self._context(call)):
+            found = stale_graph.difference(self._region.graph, inputs, call.inputs, caller, self._devices)
+        if not found:
+            return None
+        node = Node(op_of(found.node).name, self._sites(found.node), None)
+        return Stale(node, found.message, "torch.compiler.reset() before this call")
 
     def twin_backward(self, call: OpCall) -> None:
         if not self._problem and call.grad_outputs and len(call.grad_outputs) == len(self._twin_outputs):
