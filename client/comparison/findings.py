@@ -138,6 +138,7 @@ def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
         input_names=record.input_names,
         outputs=_described(results_of(record)),
         worst=worst,
+        also_in=() if record is pair.a else (verdict_of(pair.a),),
         # A trace from a stranger must not pull just any file of this host into a report.
         source=source_around(record.file, record.line) if record.file.endswith(".py") else (),
     )

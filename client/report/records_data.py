@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 from opscope.client.report import wording
@@ -19,15 +20,16 @@ def rows_of_findings(findings: Sequence[Finding], rows: Sequence[Row]) -> list[l
     for position, row in enumerate(rows):
         named[row.verdict.record, row.verdict.step].append(position)
 
-    def row_of(record: Location) -> int | None:
+    def row_of(record: Location, rank: int | None) -> int | None:
         # The two sides of a comparison use the same names for different records.
         def likeness(position: int) -> tuple[bool, bool]:
             verdict, state = rows[position].verdict, rows[position].state
             return (verdict.module, verdict.line) == (record.module, record.line), state != "fine"
 
-        return max(named.get((record.record, record.step), ()), key=likeness, default=None)
+        namesakes = named.get((record.record, record.step), ())
+        return max((n for n in namesakes if rows[n].verdict.rank in (None, rank)), key=likeness, default=None)
 
-    found = (dict.fromkeys(map(row_of, wording.records_of(finding))) for finding in findings)
+    found = (dict.fromkeys(starmap(row_of, wording.records_of(finding))) for finding in findings)
     return [[position for position in positions if position is not None] for positions in found]
 
 
@@ -47,6 +49,7 @@ def packed(view: View, rows: Sequence[Row]) -> dict[str, Any]:
             [
                 verdict.record,
                 verdict.step,
+                verdict.rank,
                 *(texts.setdefault(text, len(texts)) for text in shared),
                 int(row.estimated),
                 *map(_short, (score, *row.figures)),

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from opscope.client.report import coverage, json_form, wording
+from opscope.client.report.audit_rows import audit_rows
 from opscope.client.report.baseline import Accepted
 from opscope.client.report.view import Row, View
 from opscope.hooks.auditing.results import Finding, Outcome, Unchecked
@@ -197,21 +198,4 @@ class Report:
         return f"{text}, incomplete ({gaps})" if gaps else f"{text}, incomplete"
 
     def _rows(self) -> Iterator[Row]:
-        reasons = {
-            record.record: ": ".join(filter(None, (record.reason, record.detail)))
-            for record in self.unchecked
-        }
-        blamed = {
-            (record.record, record.step)
-            for finding in self.findings
-            for record in wording.records_of(finding)
-        }
-        for verdict in self._outcome.verdicts:
-            if (verdict.record, verdict.step) in blamed:
-                yield Row(verdict, "finding")
-            elif verdict.score is None:
-                yield Row(verdict, "unchecked", reasons.get(verdict.record, ""))
-            elif verdict.share < 1:
-                yield Row(verdict, "fine", f"sampled: {verdict.share:.1%} of its results were judged")
-            else:
-                yield Row(verdict, "fine")
+        return audit_rows(self._outcome, self.findings)

@@ -31,8 +31,8 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
 
 
-def listing(words: Sequence[str], most: int = _LISTED) -> str:
-    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+def listing(words: Sequence[str], most: int = _LISTED, separator: str = ", ") -> str:
+    return separator.join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
 
 
 def tally(ops: Iterable[str]) -> str:
@@ -47,8 +47,10 @@ def by_reason(unchecked: Iterable[Unchecked]) -> dict[str, list[Unchecked]]:
     return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
 
 
-def records_of(finding: Finding) -> list[Location]:
-    return [finding, *finding.repeats]
+def records_of(finding: Finding) -> list[tuple[Location, int | None]]:
+    """Those that show the finding, its own first, each with its rank."""
+    own = [(record, finding.rank) for record in (finding, *finding.repeats)]
+    return [*own, *((record, record.rank) for record in finding.also_in)]
 
 
 def title(record: Location, *, with_step: bool = False) -> str:
@@ -109,7 +111,8 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
     elif finding.ranks:
         rows.append(("rank", f"{finding.rank} only"))
     if repeats := finding.repeats:
-        rows.append(("repeats", f"{len(repeats):,}: {listing([title(each) for each in repeats], most=2)}"))
+        titles = listing([title(each) for each in repeats], most=2, separator="; ")
+        rows.append(("repeats", f"{len(repeats):,}: {titles}"))
     return rows
 
 
@@ -126,7 +129,7 @@ def _tensors(finding: Finding) -> str:
     taken, given = (
         [f"{dtype}{list(shape)}" for shape, dtype in tensors] for tensors in (finding.inputs, finding.outputs)
     )
-    if len(taken) > 1:
+    if 1 < len(taken) <= _LISTED:
         names = chain(finding.input_names, repeat(""))
         taken = [f"{name}: {text}" if name else text for text, name in zip(taken, names, strict=False)]
     arrow = "-> gradients" if finding.phase == "backward" else "->"

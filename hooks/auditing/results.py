@@ -46,6 +46,8 @@ class Verdict(Location):
     module_type: str = field(default="", kw_only=True)
     share: float = field(default=1.0, kw_only=True)
     """How much of its results was judged. Less than all only in a quick audit."""
+    rank: int | None = field(default=None, kw_only=True)
+    """Set when the outcomes of a job's ranks are merged."""
 
     @classmethod
     def at(cls, record: Record, *args: Any, **kwargs: Any) -> Verdict:
@@ -137,6 +139,8 @@ class Finding(Location):
     """In a run with ranks, the one that this describes."""
     ranks: tuple[int, ...] = ()
     """In an audit, all the ranks that have the fault."""
+    also_in: tuple[Verdict, ...] = field(default=(), repr=False)
+    """More records that the page marks: the other ranks', or the one at which a comparison noticed it."""
 
 
 @dataclass(slots=True)

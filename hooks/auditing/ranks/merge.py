@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import fields, replace
+from typing import Any
 
 from opscope.hooks.auditing.digests import Contribution
 from opscope.hooks.auditing.judgement import Fault
@@ -25,7 +26,7 @@ def merged(outcomes: Mapping[int, Outcome], ranked: bool = True) -> Outcome:
     whole = Outcome()
     findings: dict[int, list[Finding]] = {}
     for rank, outcome in sorted(outcomes.items()):
-        findings[rank] = [*outcome.findings, *_add_verdicts(whole, outcome, calls)]
+        findings[rank] = [*outcome.findings, *_add_verdicts(whole, outcome, calls, rank if ranked else None)]
         whole.notes += [note for note in outcome.notes if note not in whole.notes]
         whole.bypassed += [op for op in outcome.bypassed if op not in whole.bypassed]
         whole.unseen |= outcome.unseen
@@ -49,7 +50,7 @@ def _numbered(outcome: Outcome) -> Iterator[tuple[Hashable, Contribution]]:
         yield (group, seen[group], totals[group]), contribution
 
 
-def _add_verdicts(whole: Outcome, outcome: Outcome, calls: _Calls) -> list[Finding]:
+def _add_verdicts(whole: Outcome, outcome: Outcome, calls: _Calls, rank: int | None) -> list[Finding]:
     """Adds one rank's records to `whole`, with its collectives judged. Gives the findings in those."""
     waiting = {own.verdict: (own, calls[call]) for call, own in _numbered(outcome)}
     reasons, findings = iter(outcome.unchecked), dict[str, Finding]()
@@ -64,7 +65,7 @@ def _add_verdicts(whole: Outcome, outcome: Outcome, calls: _Calls) -> list[Findi
                 repeats[verdict.op].append(verdict)
             elif judgement.fault:
                 findings[verdict.op] = _finding(verdict, judgement.fault, waiting[position][0])
-        whole.verdicts.append(verdict)
+        whole.verdicts.append(verdict if rank is None else replace(verdict, rank=rank))
         if unchecked:
             whole.unchecked.append(unchecked)
     return [replace(finding, repeats=tuple(repeats[op])) for op, finding in findings.items()]
@@ -72,7 +73,7 @@ def _add_verdicts(whole: Outcome, outcome: Outcome, calls: _Calls) -> list[Findi
 
 def _finding(verdict: Verdict, fault: Fault, contribution: Contribution) -> Finding:
     return Finding(
-        **{field.name: getattr(verdict, field.name) for field in fields(Location)},
+        **_location(verdict),
         kind=fault.kind,
         message=fault.message,
         inputs=contribution.inputs,
@@ -81,6 +82,10 @@ def _finding(verdict: Verdict, fault: Fault, contribution: Contribution) -> Find
         excess=fault.excess,
         source=source_around(verdict.file, verdict.line),
     )
+
+
+def _location(record: Location) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(Location)}
 
 
 def _folded(findings: Mapping[int, list[Finding]]) -> list[Finding]:
@@ -96,6 +101,12 @@ def _folded(findings: Mapping[int, list[Finding]]) -> list[Finding]:
     folded = []
     for group in alike.values():
         position, rank, first = min(group, key=lambda each: (each[2].step, each[1]))
-        finding = replace(first, rank=rank, ranks=tuple(rank for _, rank, _ in group))
+        also_in = tuple(
+            Verdict(**_location(record), rank=other)
+            for _, other, theirs in group
+            if other != rank
+            for record in (theirs, *theirs.repeats)
+        )
+        finding = replace(first, rank=rank, ranks=tuple(rank for _, rank, _ in group), also_in=also_in)
         folded.append((position, finding.step, rank, finding))
     return [finding for *_, finding in sorted(folded, key=lambda each: each[:3])]

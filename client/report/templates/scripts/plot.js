@@ -80,7 +80,7 @@ class Plot {
     const isModule = this.selected instanceof Module && this.selected !== this.run.root;
     if (isModule) drawing.bands(marked);
     drawing.axes();
-    if (this.run.lastStep) drawing.steps();
+    if (this.run.counters.length) drawing.steps();
     drawing.points(shown, size, isModule ? 0.3 : 1);
     if (isModule) drawing.points(marked, size + 1);
     drawing.findingNumbers(shown);

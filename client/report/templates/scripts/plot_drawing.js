@@ -33,13 +33,13 @@ class Drawing {
     const top = scales.lanes.beyond - 20;
     let taken = scales.right + 16;
     for (let order = scales.range[1]; order >= scales.range[0]; order--) {
-      const [step, x] = [run.records[order].step, Math.round(scales.x(order - 0.5))];
-      const begins = step !== run.records[order - 1]?.step;
+      const begins = run.counters.some((counter) => run.records[order][counter] !== run.records[order - 1]?.[counter]);
       if (!begins && order > scales.range[0]) continue;
-      const fits = x + pen.measureText(`step ${step}`).width + 8 <= taken;
+      const [text, x] = [run.when(run.records[order]), Math.round(scales.x(order - 0.5))];
+      const fits = x + pen.measureText(text).width + 8 <= taken;
       if (begins && (fits || taken > scales.right)) this.#fill("faint", x, top, 1, scales.lanes.none + 6 - top);
       if (!fits) continue;
-      this.#write(`step ${step}`, x + 4, top + 7, "left", "ink");
+      this.#write(text, x + 4, top + 7, "left", "ink");
       taken = x;
     }
   }
@@ -77,6 +77,7 @@ class Drawing {
       const text = record.findings.filter(({ isFirst }) => isFirst).map(({ number }) => number).join(",");
       const [x, y] = [this.scales.x(record.order) + 7, this.scales.y(record) - 8];
       if (!text || (x < last.x && Math.abs(y - last.y) < 11)) continue;
+      Object.assign(this.pen, { textAlign: "left", strokeStyle: colour("panel"), lineWidth: 3 }).strokeText(text, x, y);
       this.#write(text, x, y, "left", "finding");
       last = { x: x + this.pen.measureText(text).width + 3, y };
     }

@@ -47,8 +47,8 @@ class Run {
   constructor(data) {
     Object.assign(this, { scoreName: data.score, limit: data.limit, figureNames: data.figures, bounds: data.lower_bounds });
     const number = (packed) => (packed === "inf" ? Infinity : packed);
-    this.records = data.rows.map(([name, step, module, type, place, state, status, remark, estimated, score, ...figures], order) => ({
-      name, step, order, estimated, findings: [],
+    this.records = data.rows.map(([name, step, rank, module, type, place, state, status, remark, estimated, score, ...figures], order) => ({
+      name, step, rank, order, estimated, findings: [],
       parent: this.#moduleAt(data.texts[module]), type: data.texts[type], place: data.texts[place],
       state: data.texts[state], status: data.texts[status], remark: data.texts[remark],
       score: number(score), figures: figures.map(number), atFault: Number(data.texts[state] === "finding"),
@@ -60,7 +60,8 @@ class Run {
     data.findings.forEach(({ kind, card, rows }, index) => {
       rows.forEach((order, nth) => this.records[order].findings.push({ number: index + 1, kind, card, isFirst: !nth }));
     });
-    this.lastStep = this.records.reduce((last, record) => Math.max(last, record.step), 0);
+    // Those worth showing: a run with one step in one process has none.
+    this.counters = ["rank", "step"].filter((counter) => this.records.some((record) => record[counter]));
   }
 
   #moduleAt(path) {
@@ -71,9 +72,13 @@ class Run {
     return this.modules.get(path);
   }
 
-  /** A record's name, with its step if the run has several. */
+  /** Such as `rank 1, step 0`. */
+  when(record) {
+    return this.counters.map((counter) => `${counter} ${record[counter]}`).join(", ");
+  }
+
   label(record) {
-    return this.lastStep ? `${record.name}, step ${record.step}` : record.name;
+    return this.counters.length ? `${record.name}, ${this.when(record)}` : record.name;
   }
 
   score(line) {

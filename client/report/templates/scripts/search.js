@@ -9,6 +9,7 @@
 
 const NUMBERED = {
   step: (record) => [record.step],
+  rank: (record) => [record.rank],
   finding: (record) => record.findings.map(({ number }) => number),
 };
 
@@ -16,7 +17,7 @@ const NUMBERED = {
 function search(records, query) {
   const tests = [];
   const words = query.toLowerCase().replace(/["']/g, "").replaceAll("not checked", "unchecked")
-    .replace(/(?<!\S)(step|finding)s?[\s:=]*(\d+(?:,\d+)*),?(?!\S)/g, (_, name, list) => {
+    .replace(/(?<!\S)(step|rank|finding)s?[\s:=]*(\d+(?:,\d+)*),?(?!\S)/g, (_, name, list) => {
       const wanted = list.split(",").map(Number);
       tests.push((record) => NUMBERED[name](record).some((number) => wanted.includes(number)));
       return "";

@@ -13,12 +13,13 @@ class Tree {
   constructor(run, choose) {
     Object.assign(this, { run, choose });
     const figures = run.figureNames.map((name) => element("span", "figure", name));
-    const step = run.lastStep ? [element("span", "step", "step")] : [];
+    const counters = run.counters.map((counter) => element("span", counter, counter));
     byId("columns").append(
-      element("span", "name", "module or record"), ...step, element("span", "score", run.scoreName), ...figures,
+      element("span", "name", "module or record"), ...counters, element("span", "score", run.scoreName), ...figures,
       element("span", "remark"), element("span", "place", "source"),
     );
-    byId("explorer").style.setProperty("--step-digits", Math.max(4, String(run.lastStep).length));
+    const lastStep = run.records.reduce((last, record) => Math.max(last, record.step), 0);
+    byId("explorer").style.setProperty("--step-digits", Math.max(4, String(lastStep).length));
     this.#element.onscroll = () => this.#draw();
     this.#element.onkeydown = (event) => this.#press(event);
     for (const name of ["resize", "beforeprint", "afterprint"]) {
@@ -74,11 +75,18 @@ class Tree {
     const [tree, height] = [this.#element, this.#lineHeight];
     byId("lines").style.height = `${this.#lines.length * height}px`;
     const first = this.#printing ? 0 : Math.max(0, Math.floor(tree.scrollTop / height) - 10);
-    const shown = this.#lines.slice(first, first + (this.#printing ? MOST_PRINTED_LINES : 45));
+    const shown = this.#printing ? this.#printed() : this.#lines.slice(first, first + 45);
     byId("lines").replaceChildren(...shown.map((line, n) => this.#row(line, first + n, height)));
     const unprinted = this.#lines.length - shown.length;
     byId("unprinted").textContent = unprinted ? `${count(unprinted, "more line")}. Search before printing to choose others.` : "";
     tree.setAttribute("aria-activedescendant", byId("lines").querySelector("[aria-selected=true]")?.id ?? "");
+  }
+
+  /** If there are too many lines for paper, the records that are at fault or selected take the room. */
+  #printed() {
+    if (this.#lines.length <= MOST_PRINTED_LINES) return this.#lines;
+    const matters = (line) => line instanceof Module || line.atFault || line.findings.length || line === this.#selected;
+    return this.#lines.filter(matters).slice(0, MOST_PRINTED_LINES);
   }
 
   #row(line, position, height) {
@@ -89,10 +97,11 @@ class Tree {
     const [isModule, depth] = [line instanceof Module, parentsOf(line).length];
     const name = cell("name", line.name);
     if (isModule && line.type) name.dataset.class = line.type;
-    const place = Object.assign(cell("place", line.place?.split("/").pop() ?? ""), { title: line.place ?? "" });
+    const place = cell("place", element("bdi", "", line.place?.split("/").pop() ?? ""));
+    place.title = line.place ?? "";
     const row = element(
-      "div", "row", name, ...(this.run.lastStep ? [cell("step", line.step ?? "")] : []), cell("score", this.run.score(line)),
-      ...this.run.figures(line).map((text) => cell("figure", text)), cell("remark", ...remarkOn(line)), place,
+      "div", "row", name, ...this.run.counters.map((counter) => cell(counter, line[counter] ?? "")),
+      cell("score", this.run.score(line)), ...this.run.figures(line).map((text) => cell("figure", text)), cell("remark", ...remarkOn(line)), place,
     );
     row.querySelectorAll("a").forEach((anchor) => (anchor.tabIndex = -1)); // Enter on the row follows it.
     row.id = `line-${position}`;
