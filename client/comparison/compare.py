@@ -57,7 +57,7 @@ def compare(
                 on_progress(len(pairs), len(partners))
     except KeyboardInterrupt as interrupt:
         so_far = Comparison(
-            (name_a, name_b), findings(first, second, pairs), pairs, [], [], {}, "interrupted"
+            (name_a, name_b), findings(first, second, pairs), pairs, [], [], {}, "interrupted", {}
         )
         interrupt.report = so_far  # type: ignore[attr-defined]
         raise
@@ -82,8 +82,20 @@ def compare(
         notes.append("Errors are estimated from summaries. Capture both runs with tensors for exact ones.")
     stopped = "; ".join(_early_ends(traces, unmatched)) or None
     return Comparison(
-        (name_a, name_b), findings(first, second, pairs), pairs, unmatched, notes, unseen, stopped
+        (name_a, name_b),
+        findings(first, second, pairs),
+        pairs,
+        unmatched,
+        notes,
+        unseen,
+        stopped,
+        _module_types(traces[0]),
     )
+
+
+def _module_types(trace: Trace) -> dict[str, str]:
+    types = trace.header.get("module_types")
+    return {str(path): str(name) for path, name in types.items()} if isinstance(types, dict) else {}
 
 
 def _early_ends(traces: list[Trace], unmatched: list[tuple[int, str, Record]]) -> Iterator[str]:

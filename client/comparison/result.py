@@ -56,6 +56,7 @@ class Comparison(Report):
         notes: list[str],
         unseen: dict[str, str],
         stopped: str | None,
+        module_types: dict[str, str],
     ) -> None:
         """Each unmatched record comes with the number of pairs that ran before it, and its side."""
         self.records: list[Difference] = [_difference(pair) for pair in pairs]
@@ -67,7 +68,8 @@ class Comparison(Report):
         unchecked = [
             Unchecked(pair.a.name, pair.a.op, pair.remark) for pair in pairs if pair.status == "unchecked"
         ]
-        super().__init__(Outcome(findings, verdicts, unchecked, notes, unseen=unseen), stopped=stopped)
+        outcome = Outcome(findings, verdicts, unchecked, notes, unseen=unseen, module_types=module_types)
+        super().__init__(outcome, stopped=stopped)
         self._names = names
         self._remarks = [pair.remark for pair in pairs]
         self._unmatched = [
@@ -116,6 +118,7 @@ class Comparison(Report):
             figures=("cosine", "max abs", "max rel"),
             lower_bounds=("max abs", "max rel"),
             has_steps=shared.has_steps,
+            module_types=shared.module_types,
         )
 
     def _rows(self) -> Iterator[Row]:

@@ -62,6 +62,7 @@ def packed(view: View, rows: Sequence[Row]) -> dict[str, Any]:
         "lower_bounds": view.lower_bounds,
         "statuses": sorted({row.status or row.state for row in rows}),
         "estimated": any(row.estimated for row in rows),
+        "module_types": list(view.module_types.items()),
         "texts": list(texts),
         "rows": table,
     }

@@ -179,6 +179,7 @@ class Report:
             limit=1,
             aside=coverage.quiet_line(outcome),
             has_steps=any(verdict.step for verdict in outcome.verdicts),
+            module_types=outcome.module_types,
         )
 
     def _sum_of_findings(self) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from opscope.hooks.auditing.results import Finding, Verdict
@@ -58,4 +58,6 @@ class View:
     """Those of `figures` that an estimated row has only a lower bound of."""
     has_steps: bool = False
     """Whether the run went past its first step, so that step 0 is worth naming too."""
+    module_types: Mapping[str, str] = field(default_factory=dict)
+    """By path, the classes of modules that may have no row of their own."""
     sections: Sequence[Section] = ()

@@ -27,6 +27,7 @@ class Update:
     notes: list[str] = field(default_factory=list)
     unseen: dict[str, str] = field(default_factory=dict)
     bypassed: list[str] = field(default_factory=list)
+    module_types: dict[str, str] = field(default_factory=dict)
     findings: dict[int, Finding] = field(default_factory=dict)
     repeats: list[tuple[int, Verdict]] = field(default_factory=list)
     standing: list[int] | None = None
@@ -69,6 +70,9 @@ class FindingsLog:
 
     def bypassed(self, op: str) -> None:
         self._update.bypassed.append(op)
+
+    def module_types(self, types: dict[str, str]) -> None:
+        self._update.module_types |= types
 
     def contribution(self, contribution: Contribution) -> None:
         self._update.contributions.append(contribution)
@@ -132,6 +136,7 @@ class OutcomeBuilder:
         outcome.unchecked += update.unchecked
         outcome.notes += update.notes
         outcome.unseen |= update.unseen
+        outcome.module_types |= update.module_types
         outcome.bypassed += update.bypassed
         outcome.contributions += update.contributions
         outcome.snapshots += update.snapshots

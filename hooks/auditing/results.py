@@ -162,6 +162,8 @@ class Outcome:
     """The regions that ran and have no records, each with advice. They are among the notes too."""
     bypassed: list[str] = field(default_factory=list)
     """The ops that ran on the host's reference, in place of the device."""
+    module_types: dict[str, str] = field(default_factory=dict)
+    """By path, the classes of the modules that call others, and so may have no record of their own."""
     init: str | None = None
     """The file that the worker ran first, which a repro must run too."""
     contributions: list[Contribution] = field(default_factory=list)

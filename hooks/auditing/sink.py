@@ -61,6 +61,9 @@ class AuditSink(Sink):
         self.devices: set[str] = set()
         """Where ops ran."""
 
+    def describe(self, header: Mapping[str, Any]) -> None:
+        self._log.module_types(header["module_types"])
+
     def before(self, record: Record) -> None:
         if record.kind == COMPILED and record.phase == FORWARD:
             self._twin = Twin()

@@ -27,12 +27,16 @@ class ModulePaths:
     def __init__(self) -> None:
         self.running = [Place("", "")]
         """The outermost first, after a stand-in for no module at all."""
+        self.caller_types: dict[str, str] = {}
+        """The class of each module that has called another, by path. It may have no record to name it."""
         self._known: dict[int, _Known] = {}
 
     def place_of(self, submodules: Submodules, module: Any) -> Place:
         """Where `module` is, given that it is called now."""
         known = self._known.get(id(module))
-        parent = self.running[-1].path
+        parent, parent_type = self.running[-1]
+        if parent:
+            self.caller_types.setdefault(parent, parent_type)
         root = known and known.root()
         if root is None:
             # `model.generate()` and `model.forward()` reach a model's parts without calling the model.

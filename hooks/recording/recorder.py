@@ -174,6 +174,7 @@ class Recorder:
             "versions": versions,
             "tensors": self.sink.values,
             "filters": self.filters.as_dict(),
+            "module_types": dict(self._forward.modules.caller_types),
         }
         return {**header, "unseen": dict(self._unseen)} if self._unseen else header
 

@@ -29,6 +29,7 @@ def merged(outcomes: Mapping[int, Outcome], ranked: bool = True) -> Outcome:
         findings[rank] = [*outcome.findings, *_add_verdicts(whole, outcome, calls, rank if ranked else None)]
         whole.notes += [note for note in outcome.notes if note not in whole.notes]
         whole.bypassed += [op for op in outcome.bypassed if op not in whole.bypassed]
+        whole.module_types |= outcome.module_types
         whole.unseen |= outcome.unseen
         whole.device, whole.init = whole.device or outcome.device, whole.init or outcome.init
         whole.last_op = whole.last_op or outcome.last_op

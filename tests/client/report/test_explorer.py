@@ -3,6 +3,10 @@
 import re
 
 import pytest
+import torch
+
+from opscope.client import audit, compare
+from opscope.hooks import capture
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -69,6 +73,18 @@ def test_the_search_finds_what_its_words_name_and_no_more(opened, training):
     page = opened(training)
     found = {query: page.fill("#search", query) or page.inner_text("#matches") for query in expected}
     assert found == {query: f"{number} of 78 records" for query, number in expected.items()}
+
+
+@pytest.mark.slow
+def test_the_search_knows_the_class_of_a_module_that_only_calls_others(opened):
+    model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Tanh(), torch.nn.ReLU()), torch.nn.Tanh())
+    x = torch.ones(4)
+    with audit() as report:
+        model(x)
+    with capture() as trace:
+        model(x)
+    for each in (report, compare(trace, trace)):
+        assert opened(each, "#search=Sequential").inner_text("#matches") == "2 of 3 records"
 
 
 def test_the_legend_follows_the_search_and_back_restores_both(opened, training):

@@ -57,6 +57,9 @@ class Run {
       record.parent.records.push(record);
       if (record.parent !== this.root) record.parent.type ||= record.type;
     }
+    for (const [path, type] of data.module_types) {
+      if (this.modules.has(path)) this.modules.get(path).type = type;
+    }
     data.findings.forEach(({ kind, card, rows }, index) => {
       rows.forEach((order, nth) => this.records[order].findings.push({ number: index + 1, kind, card, isFirst: !nth }));
     });
