@@ -29,6 +29,8 @@ class Heading(NamedTuple):
     tone: Tone
     remarks: Sequence[tuple[str, str]] = ()
     aside: str = ""
+    terms: Sequence[tuple[str, str]] = ()
+    """Words of the headline that have a meaning of their own on this page, each with that meaning."""
 
 
 @dataclass(frozen=True, slots=True)

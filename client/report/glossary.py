@@ -17,6 +17,7 @@ _TERMS = {
     "allowance": "the error that correct rounding explains, for these inputs and this dtype",
     "replay": "the op run again in float64 on the host, from the same inputs",
     "ulp": "the gap between two neighbouring numbers of a dtype",
+    "eps": "the gap between 1 and the next number of a dtype",
     "region": "a part of the program that runs as a whole, as a compiled graph does",
     "guard element": "one of those laid round an input, to catch a write outside it",
     "finite difference": "a slope measured by running the forward on slightly shifted inputs",
@@ -26,7 +27,7 @@ _TERMS = {
     "unmatched": "in one run only",
     "relative error": "the norm of the difference between the runs, over the larger norm",
 }
-_FORMS = {"amplify": "amplif(y|ies)"}
+_FORMS = {"amplify": "amplif(y|ies)", "eps": r"\d+ eps"}
 
 
 class Glossary:
@@ -38,10 +39,15 @@ class Glossary:
     def new_in(self, *texts: str) -> list[tuple[str, str]]:
         """The terms that appear in `texts` for the first time, each with its meaning."""
         text = " ".join(texts)
-        found = [term for term in self._terms if re.search(rf"\b{_FORMS.get(term, term)}s?\b", text, re.I)]
+        found = [term for term in self._terms if _occurs(term, text)]
         return [(term, self._terms.pop(term)) for term in found]
 
     def of_finding(self, kind: str, message: str, facts: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
         """The same for a finding, whose kind is a term too."""
         own = [(kind, self._kinds.pop(kind))] if kind in self._kinds else []
         return own + self.new_in(message, *(part for fact in facts for part in fact))
+
+
+def _occurs(term: str, text: str) -> bool:
+    """As a word, and not as a part of a path such as `stages.0`."""
+    return bool(re.search(rf"(?<!\w\.)\b{_FORMS.get(term, term)}s?\b(?!\.\w)", text, re.IGNORECASE))

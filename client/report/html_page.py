@@ -50,7 +50,7 @@ def _card(view: View, index: int, rows: Sequence[int]) -> Card:
     (finding, known), number = view.findings[index], index + 1
     links = [("Show among the records", f"record={rows[0]}")] if rows else []
     if len(rows) > 1:
-        links.append((f"Show all its {len(rows):,} records", f"search=finding+{number}"))
+        links.append((f"Show its {len(rows):,} records", f"search=finding+{number}"))
     return Card(
         id=f"finding-{number}",
         kind=finding.kind,

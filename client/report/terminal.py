@@ -36,7 +36,7 @@ def verdict(view: View) -> list[Text]:
         lines.append(_line((view.aside, "dim")))
     lines += [_line((f"{label}: ", "yellow"), text) for label, text in view.remarks]
     if view.findings:
-        lines += term_lines(glossary.new_in(view.headline))
+        lines += term_lines(glossary.new_in(*(text for _, text in view.remarks), view.headline))
     return [*lines, _line((view.headline, _STYLES[view.tone]))]
 
 

@@ -16,6 +16,7 @@ _FACT = re.compile(r"([a-z]+(?: [a-z]+)?) +(?<=^.{9})(\S.*)")
 """A line of a failure's details whose label is padded to eight characters."""
 _MEANINGS = {
     "pass": "every case that was checked is right",
+    "crash": "a case killed its worker, hung, or left the device unusable",
     "unsupported": "the device refuses the op in this dtype",
     "unchecked": "no case could be judged",
 }
@@ -27,13 +28,11 @@ def page(matrix: Matrix, versions: Mapping[str, str]) -> str:
         headline=matrix.headline,
         tone=_tone(matrix),
         aside=", ".join(f"{name} {version}" for name, version in versions.items()),
+        terms=[(status, meaning) for status, meaning in _MEANINGS.items() if matrix.counts[status]],
     )
     failures = sorted(matrix.failures, key=lambda result: not result.is_new_failure)
     cards = [_card(result, unfolded=index < _UNFOLDED) for index, result in enumerate(failures)]
-    meanings = [(status, meaning) for status, meaning in _MEANINGS.items() if matrix.counts[status]]
-    if len(matrix.results) < len(matrix.rows) * len(matrix.dtypes):
-        meanings.append(("an empty cell", "the op is not defined for the dtype, or was not run in it"))
-    return framed("sweep.html", heading, cards, ["styles/sweep.css"], matrix=matrix, meanings=meanings)
+    return framed("sweep.html", heading, cards, ["styles/sweep.css"], matrix=matrix)
 
 
 def _tone(matrix: Matrix) -> Tone:

@@ -42,6 +42,13 @@ def test_a_term_is_explained_once_under_the_finding_that_first_uses_it(report_of
     assert "allowance" in third and "   (" not in third
 
 
+def test_a_notes_terms_are_explained_and_a_modules_name_is_no_term(report_of, finding):
+    repeat = Verdict("gelu.2.forward", "gelu", "forward", 0, "stages.2.region", "model.py", 27, 9.0)
+    text = str(report_of(finding(repeats=(repeat,)), notes=["It was allowed 10 eps more."]))
+    assert "(eps: " in text
+    assert "(stage: " not in text and "(region: " not in text
+
+
 def test_an_input_goes_by_its_name_and_the_json_keeps_its_position(report_of, finding, tmp_path):
     report = report_of(
         finding(

@@ -20,6 +20,7 @@ class Tree {
     );
     const lastStep = run.records.reduce((last, record) => Math.max(last, record.step), 0);
     byId("explorer").style.setProperty("--step-digits", Math.max(4, String(lastStep).length));
+    this.#element.style.setProperty("--most-lines", run.records.length + run.modules.size);
     this.#element.onscroll = () => this.#draw();
     this.#element.onkeydown = (event) => this.#press(event);
     for (const name of ["resize", "beforeprint", "afterprint"]) {
