@@ -47,7 +47,7 @@ class Contribution:
     ranks: tuple[int, ...]
     rank: int
     op: str
-    """Empty if the rank's tensors could not be read."""
+    """Empty if the rank's tensors could not be read, or its results had not arrived."""
     reduction: str
     """Empty for a collective that only moves values."""
     gave: dict[int, Digest]
@@ -70,18 +70,25 @@ class Snapshot:
     """For a parameter that the framework manages, a name that is the same on the ranks that share it."""
     splits_forward: bool
     """Whether any module's forward pass had communicated by then."""
+    passes_on: bool
+    """Whether the rank had sent to or received from a single other, as the stages of a pipeline do."""
+    gradients: str
+    """A hash of those that an optimizer last saw, of the parameters without `replicas`. It may be empty."""
 
 
 def digest_of(array: Array, width: int, most_kept: int = 0) -> Digest:
     """It has the elements themselves if there are no more than `width`, or than `most_kept`."""
     flat = np.ascontiguousarray(array).reshape(-1)
-    hash = xxh3_128_hexdigest(raw_bytes(flat))
-    dtype = flat.dtype.name
+    hash, dtype = hash_of(flat), flat.dtype.name
     if flat.dtype.kind == "c":  # A sum treats the two parts alike.
         flat = flat.view(flat.real.dtype)
     if flat.size <= max(width, most_kept):
         return Digest(flat.size, dtype, hash, flat.copy())
     return Digest(flat.size, dtype, hash, *fold(flat, width))
+
+
+def hash_of(array: Array) -> str:
+    return xxh3_128_hexdigest(raw_bytes(np.ascontiguousarray(array).reshape(-1)))
 
 
 def fold(flat: Array, width: int) -> tuple[Array, Array]:

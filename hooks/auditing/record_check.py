@@ -20,7 +20,7 @@ from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import RANDOM, NoReference, Replayer
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
-from opscope.hooks.ops.traits import OUTSIDE_INPUTS, STORAGE_VIEW, Traits
+from opscope.hooks.ops.traits import OUTSIDE_INPUTS, STORAGE_VIEW, UNINITIALISED, Traits
 
 
 @dataclass(slots=True)
@@ -120,6 +120,8 @@ class RecordCheck:
         record, forward = self._record, self._forward
         if record.error or record.caveat:
             raise NoReference(record.caveat or RAISED, record.error or "")
+        if forward.traits.skip == UNINITIALISED:  # Its input, if any, may have no values either.
+            raise NoReference(UNINITIALISED)
         if record.phase == FORWARD:
             self.call = replace(forward.call, inputs=[_value(entry) for entry in record.inputs])
             self._got = results_of(record)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from threading import get_ident
 from typing import Any
 
@@ -12,6 +12,7 @@ from opscope.hooks.frameworks.registry import adapter, provides
 from opscope.hooks.ops.op import Op
 from opscope.hooks.ops.record import Sharding, TensorEntry
 from opscope.hooks.recording.forward import ForwardRecorder
+from opscope.hooks.recording.parameter_gradients import ParameterGradient
 from opscope.hooks.recording.sink import ModelCall, RankListener
 
 
@@ -39,9 +40,10 @@ class RankWatch:
 
     def model_called(self, reader: TensorReader, model: Any) -> None:
         """`model` is about to run, and no other module is running."""
-        if not provides(reader.framework, Distributed):
-            return
         forward = self._forward
+        is_recomputed = forward.frameworks[reader.framework].autograd.in_backward()  # It is part of a model.
+        if is_recomputed or not provides(reader.framework, Distributed):
+            return
         call = ModelCall(
             model,
             *forward.modules.running[-1],
@@ -52,6 +54,11 @@ class RankWatch:
         )
         with reader.bypass():
             self._emitter.run_hidden(self.listener.model_called, call)
+
+    def updating(self, reader: TensorReader, gradients: Iterable[ParameterGradient]) -> None:
+        with reader.bypass():
+            pairs = ((each.parameter, each.gradient) for each in gradients)
+            self._emitter.run_hidden(self.listener.updating, pairs)
 
     def _read(self, reader: TensorReader, tensor: Any) -> TensorEntry:
         entries: list[TensorEntry] = []

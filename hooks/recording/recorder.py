@@ -200,6 +200,8 @@ class Recorder:
         """An optimizer is about to use `gradients`, which are only looked at if they are wanted."""
         if self.recording and self.sink.parameter_gradients and self._forward.keeps_backward:
             self._emitter.run_hidden(record_gradients, self._forward, reader, gradients)
+        elif self.recording and self.rank_watch:
+            self.rank_watch.updating(reader, gradients)
 
     def joined(self, rank: int) -> None:
         """This process has joined a distributed job."""

@@ -46,8 +46,8 @@ class RankListener(Protocol):
     def redistributed(self, before: TensorEntry, after: TensorEntry) -> None:
         """The op that is running has exchanged one of its distributed tensors for another."""
 
-    def collective_unfinished(self) -> None:
-        """The collective that is being recorded has not ended, so its outputs are not its results."""
+    def updating(self, gradients: Iterable[tuple[Any, Any]]) -> None:
+        """An optimizer is about to use these parameters' gradients."""
 
 
 class Copy:

@@ -37,7 +37,7 @@ def judge_collective(own: Contribution, others: Mapping[int, Contribution]) -> J
     if missing := [rank for rank in own.ranks if rank not in others]:
         return Judgement(reason=COLLECTIVE, detail=f"rank {missing[0]} did not record the same collectives")
     if unread := [rank for rank, other in others.items() if not other.op]:
-        return Judgement(reason=COLLECTIVE, detail=f"rank {unread[0]}'s tensors could not be read")
+        return Judgement(reason=COLLECTIVE, detail=f"rank {unread[0]} had no results to read in time")
     for rank, other in others.items():
         if (other.op, other.reduction) != (own.op, own.reduction):
             return _wrong(f"rank {own.rank} called {_name(own)}, and rank {rank} {_name(other)}")
@@ -51,7 +51,7 @@ def judge_collective(own: Contribution, others: Mapping[int, Contribution]) -> J
             judgement = _reduced(own, piece, digests) if own.reduction else _moved(piece, digests[0])
         if judgement.score is None:
             return judgement
-        worst = max(worst, judgement, key=lambda each: each.score or 0)
+        worst = max(worst, judgement, key=lambda each: (bool(each.fault), each.score or 0))
     return worst
 
 
@@ -88,12 +88,13 @@ def _reduced(own: Contribution, piece: Piece, given: list[Digest]) -> Judgement:
         if reduction in ("min", "max"):  # Back ends differ in whether a NaN wins.
             scores[np.isnan(expected)] = 0
     at = int(np.argmax(scores))
+    givers = "the rank" if count == 1 else f"{count} ranks"
+    result = f"the {_NOUNS.get(reduction, reduction)} of what {givers} put in"
     if scores[at] <= 1:
-        return Judgement(float(scores[at]))
-    message = (
-        f"output {piece.position} is not the {_NOUNS.get(reduction, reduction)} "
-        f"of what {'the rank' if count == 1 else f'{count} ranks'} put in"
-    )
+        overflows = not np.isfinite(got.values).all() and all(np.isfinite(part).all() for part in parts)
+        fault = Fault("nonfinite", f"{result} overflows {got.dtype}, though each part is finite")
+        return Judgement(float(scores[at]), fault=fault if overflows else None)
+    message = f"output {piece.position} is not {result}"
     message += _likeness(got.values.astype(np.float64), expected, parts, piece.sources)
     worst, shape = None, own.outputs[piece.position][0]
     if not folded and math.prod(shape) == got.size:

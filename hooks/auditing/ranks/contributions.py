@@ -15,7 +15,7 @@ from opscope.hooks.ops.record import Record, TensorEntry
 from opscope.hooks.tensors.formats import limits_of
 
 LINEAR = ("sum", "avg")
-_BETWEEN_TWO = ("send", "recv", "irecv")
+BETWEEN_TWO = ("send", "recv", "irecv")
 _WIDTH = 1024
 _MOST_KEPT = 1 << 20  # Of a reduction that cannot be judged from folds.
 
@@ -23,10 +23,10 @@ _Stretch = tuple[int, int, Array]
 """The position of a tensor, an offset into it, and the elements from there."""
 
 
-def contribution_of(record: Record, verdict: int, finished: bool) -> Contribution | None:
+def contribution_of(record: Record, verdict: int) -> Contribution | None:
     """None for a call that not all ranks of a known group make."""
     settings = record.kwargs
-    if "ranks" not in settings or record.error or record.op in _BETWEEN_TWO:
+    if "ranks" not in settings or record.error or record.op in BETWEEN_TWO:
         return None
     ranks, own = tuple(settings["ranks"]), settings["group_rank"]
     written, *read = ([s.index for s in leaves(each) if isinstance(s, TensorSlot)] for each in record.args)
@@ -34,7 +34,7 @@ def contribution_of(record: Record, verdict: int, finished: bool) -> Contributio
     taken = [record.changed.get(record.repeats.get(n, n)) for n in written]
     inputs, outputs = _values(given), _values(taken)
     place = verdict, settings["group"], ranks, ranks[own]
-    if not finished or inputs is None or outputs is None:
+    if inputs is None or outputs is None:
         return Contribution(*place, "", "", {}, [], (), ())
     reduction = settings.get("op", "")
 

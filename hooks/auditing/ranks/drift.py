@@ -1,13 +1,15 @@
 """Finds parameters that should be the same on several ranks, and are not.
 
-The framework says so of a parameter that it replicates. Of any other it is inferred, if its module began with
-the same values on those ranks. Shards that are split by hand may begin alike too, when every rank has one
-seed. So nothing is inferred of a model that communicates in its forward pass and began alike throughout.
+The framework says so of a parameter that it replicates. Of any other it is inferred in one of two ways:
+- The optimizers of those ranks saw the same gradients for the whole model, so they are reduced across them.
+- Its module began with the same values on those ranks. Parts of a model may begin alike too, by one seed or
+  by a constant. So this says nothing in a pipeline, nor of a model that communicates in its forward pass and
+  began alike throughout.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -47,8 +49,11 @@ def _replicas(histories: Mapping[int, _History], communicated: bool) -> Iterator
     """Each parameter, with each set of ranks that should hold the same values of it."""
     firsts = {rank: next(iter(history.values())) for rank, history in histories.items()}
     began_alike = len({tuple(d.hash for d in first.parameters.values()) for first in firsts.values()}) == 1
-    splits = any(snapshot.splits_forward for history in histories.values() for snapshot in history.values())
-    infers = communicated and not (splits and began_alike)
+    lasts = {rank: next(reversed(history.values())) for rank, history in histories.items()}
+    splits = any(last.splits_forward for last in lasts.values())
+    is_pipeline = any(last.passes_on for last in lasts.values())
+    infers = communicated and not is_pipeline and not (splits and began_alike)
+    sharers = Counter(last.gradients for last in lasts.values() if last.gradients and communicated)
     groups: dict[tuple[str, object], list[int]] = defaultdict(list)
     for rank, first in firsts.items():
         modules = defaultdict(list)
@@ -57,6 +62,8 @@ def _replicas(histories: Mapping[int, _History], communicated: bool) -> Iterator
         for name in first.parameters:
             if name in first.replicas:
                 groups[name, first.replicas[name]].append(rank)
+            elif sharers[lasts[rank].gradients] > 1 and not splits:
+                groups[name, lasts[rank].gradients].append(rank)
             elif infers:
                 groups[name, tuple(modules[_module_of(name)])].append(rank)
     return ((name, ranks) for (name, _), ranks in groups.items() if len(ranks) > 1)

@@ -12,7 +12,7 @@ from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.ranks.collectives import judge_collective
 from opscope.hooks.auditing.ranks.drift import drifts
 from opscope.hooks.auditing.results import Finding, Location, Outcome, Verdict, source_around
-from opscope.hooks.ops.traits import plain_name
+from opscope.hooks.ops.traits import plain_name, traits_of
 
 _Calls = dict[Hashable, dict[int, Contribution]]
 
@@ -54,22 +54,31 @@ def _numbered(outcome: Outcome) -> Iterator[tuple[Hashable, Contribution]]:
 def _add_verdicts(whole: Outcome, outcome: Outcome, calls: _Calls, rank: int | None) -> list[Finding]:
     """Adds one rank's records to `whole`, with its collectives judged. Gives the findings in those."""
     waiting = {own.verdict: (own, calls[call]) for call, own in _numbered(outcome)}
-    reasons, findings = iter(outcome.unchecked), dict[str, Finding]()
-    repeats: dict[str, list[Verdict]] = defaultdict(list)
+    reasons, findings = iter(outcome.unchecked), dict[Hashable, Finding]()
+    repeats: dict[Hashable, list[Verdict]] = defaultdict(list)
     for position, verdict in enumerate(outcome.verdicts):
         unchecked = next(reasons) if verdict.score is None else None
         if unchecked and position in waiting:
             judgement = judge_collective(*waiting[position])
             verdict = replace(verdict, score=judgement.score)
             unchecked = replace(unchecked, detail=judgement.detail) if judgement.score is None else None
-            if judgement.fault and verdict.op in findings:
-                repeats[verdict.op].append(verdict)
-            elif judgement.fault:
-                findings[verdict.op] = _finding(verdict, judgement.fault, waiting[position][0])
+            if (fault := judgement.fault) and (verdict.op, fault.kind) in findings:
+                repeats[verdict.op, fault.kind].append(verdict)
+            elif fault:
+                findings[verdict.op, fault.kind] = _finding(verdict, fault, waiting[position][0])
         whole.verdicts.append(verdict if rank is None else replace(verdict, rank=rank))
         if unchecked:
             whole.unchecked.append(unchecked)
-    return [replace(finding, repeats=tuple(repeats[op])) for op, finding in findings.items()]
+    return [
+        replace(finding, repeats=tuple(repeats[key]))
+        for key, finding in findings.items()
+        if finding.kind == "wrong" or not _scales_gradients(outcome)
+    ]
+
+
+def _scales_gradients(outcome: Outcome) -> bool:
+    """A gradient scaler is there to skip the steps whose sums overflow."""
+    return any(traits_of(plain_name(op)).unscales for op in {verdict.op for verdict in outcome.verdicts})
 
 
 def _finding(verdict: Verdict, fault: Fault, contribution: Contribution) -> Finding:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from opscope.hooks.auditing.gaps import BY_ITS_OPS, COLLECTIVE
 from opscope.hooks.auditing.ranks import shards
-from opscope.hooks.auditing.ranks.contributions import contribution_of
+from opscope.hooks.auditing.ranks.contributions import BETWEEN_TWO, contribution_of
 from opscope.hooks.auditing.ranks.snapshots import Snapshots
 from opscope.hooks.auditing.record_check import Forward
 from opscope.hooks.auditing.sink import AuditSink
@@ -26,7 +27,6 @@ class RankSink(AuditSink):
         self._redistributions: list[shards.Redistribution] = []  # By the op that is running.
         self._latest_collective = -1  # The id of its record, unless a redistribution accounts for it.
         self._communicating: set[int | None] = set()  # Autograd functions whose forward did.
-        self._unfinished = False
         self._saved_instead: Record | None = None
 
     def model_called(self, call: ModelCall) -> None:
@@ -36,8 +36,8 @@ class RankSink(AuditSink):
         self._redistributions.append(shards.Redistribution(before, after))
         self._latest_collective = -1
 
-    def collective_unfinished(self) -> None:
-        self._unfinished = True
+    def updating(self, gradients: Iterable[tuple[Any, Any]]) -> None:
+        self.snapshots.updating(gradients)
 
     def before(self, record: Record) -> None:
         if record.phase == FORWARD and record.kind != "collective":
@@ -94,13 +94,13 @@ class RankSink(AuditSink):
         self._latest_collective = record.id
         if record.phase != FORWARD or (BACKWARD if record.recomputed else FORWARD) not in self._phases:
             return
-        if contribution := contribution_of(record, self._log.verdicts, finished=not self._unfinished):
+        if contribution := contribution_of(record, self._log.verdicts):
             self._log.contribution(contribution)
         verdict = self._log.verdict(record, None, COLLECTIVE)
         # It is the origin of no NaN or Inf, and one that it only sends away has not been made harmless.
         if any(entry.nan_count or entry.inf_count for entry in record.outputs):
             self._nonfinite.follow(record, Traits(skip=COLLECTIVE), Taint(), verdict, lambda: None)
         self.snapshots.splits_forward |= bool(record.module_type) and not record.recomputed
+        self.snapshots.passes_on |= record.op in BETWEEN_TWO
         self.devices.update(entry.device for entry in record.inputs)
-        self._unfinished = False
         self._log.flush(record)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from opscope.hooks.auditing.digests import Snapshot, digest_of
+from xxhash import xxh3_128_hexdigest
+
+from opscope.hooks.auditing.digests import Snapshot, digest_of, hash_of
 from opscope.hooks.frameworks.distributed import Parameter
 from opscope.hooks.recording.sink import ModelCall
 
@@ -22,11 +24,12 @@ class _Model:
     latest: ModelCall
     """Without the model, which must be free to die."""
     parameters: list[Parameter]
+    gradients: str = ""
 
 
 class Snapshots:
     def __init__(self, take: Callable[[Snapshot], None]) -> None:
-        self.splits_forward = False
+        self.splits_forward = self.passes_on = False
         self._take = take
         self._models: dict[int, _Model] = {}
         self._names: Counter[str] = Counter()
@@ -46,8 +49,19 @@ class Snapshots:
         self._names[kind] += known is None
         name = known.name if known else f"{kind} {self._names[kind]}"
         model = _Model(name, weakref.ref(call.model), call._replace(model=None, parameters=()), parameters)
+        model.gradients = known.gradients if known else ""
         self._models[id(call.model)] = model
         self._snap(model, call.step)
+
+    def updating(self, gradients: Iterable[tuple[Any, Any]]) -> None:
+        """The first gradients that are not all zero tell whether the ranks reduce them."""
+        waiting = [model for model in self._models.values() if not model.gradients]
+        given = {id(parameter): gradient for parameter, gradient in gradients} if waiting else {}
+        for model in waiting:
+            own = (given[id(p.tensor)] for p in model.parameters if not p.replicas and id(p.tensor) in given)
+            values = (model.latest.read(gradient).value for gradient in own)
+            hashes = "".join(hash_of(value) for value in values if value is not None and value.any())
+            model.gradients = hashes and xxh3_128_hexdigest(hashes.encode())
 
     def finish(self) -> None:
         while self._models:
@@ -61,4 +75,5 @@ class Snapshots:
                 digests[path] = digest_of(value, _WIDTH)
                 if shared:
                     replicas[path] = shared
-        self._take(Snapshot(model.name, step, call.file, call.line, digests, replicas, self.splits_forward))
+        signs = self.splits_forward, self.passes_on, model.gradients
+        self._take(Snapshot(model.name, step, call.file, call.line, digests, replicas, *signs))

@@ -1,25 +1,22 @@
 """Records collectives where they reach PyTorch's dispatcher.
 
-DistributedDataParallel starts its own from C++, which no function mode sees. Each is waited for, so that its
-record holds what the other ranks sent.
+DistributedDataParallel starts its own from C++, which no function mode sees.
 """
 
 from __future__ import annotations
 
-import _thread
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from opscope.hooks.adapters.torch.capture import redistribution
+from opscope.hooks.adapters.torch.capture import python_groups, redistribution
+from opscope.hooks.adapters.torch.capture.collective_call import Collective, run_recorded
 from opscope.hooks.adapters.torch.distributed import ADAPTER as DISTRIBUTED
 from opscope.hooks.frameworks.distributed import Membership
-from opscope.hooks.ops.op import Op
-from opscope.hooks.recording.recorder import Recorder, running_recorder
+from opscope.hooks.recording.recorder import Recorder
 
 _NAMES = {
     "_allgather_base_": "all_gather_into_tensor",
@@ -41,11 +38,8 @@ _NAMES = {
     "scatter_": "scatter",
     "send": "send",
 }
-_NEVER_WAITED_FOR = ("irecv", "send")  # Their peer may be waiting for this rank's next call.
 _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
 _SPLITS = ("input_split_sizes", "output_split_sizes")
-_PATIENCE = 10.0  # Seconds. Ranks may start asynchronous collectives in different orders.
-_UNFINISHED = "an asynchronous collective had not finished when it was recorded; its outputs may be partial"
 _KEY = torch._C.DispatchKey.BackendSelect
 
 _lock = threading.Lock()
@@ -65,7 +59,7 @@ def watch(recorder: Recorder) -> Iterator[None]:
 
     _watchers.add(recorder)
     try:
-        with DISTRIBUTED.watch_groups(joined), redistribution.watch(recorder):
+        with DISTRIBUTED.watch_groups(joined), python_groups.watch(recorder), redistribution.watch(recorder):
             yield
     finally:
         with _lock:
@@ -85,70 +79,19 @@ def _register() -> None:
 
 
 def _kernel(overload: Any, name: str) -> Callable[..., Any]:
-    waits = name not in _NEVER_WAITED_FOR
-    writes = (lambda args, _: tree_leaves(args[0])) if waits else None
-    op = Op(name, f"torch.distributed.{name}", "torch", "collective", writes)
     parameters = [parameter.name for parameter in overload._schema.arguments]
 
-    def kernel(keys: Any, *args: Any) -> Any:
-        results = []
+    def collective(args: tuple[Any, ...]) -> Collective:
         given = dict(zip(parameters, args, strict=False))
-
-        def run(*_: Any, **__: Any) -> None:
-            with torch._C.DisableTorchFunction():
-                results.append(overload.redispatch(keys.remove(_KEY), *args))
-                # Inside another op too, which may hand on the pending result to be read.
-                if waits and recorder is not None and recorder.recording:
-                    _await(results[0], args[0], given.get("async_op", True), recorder)
-
-        recorder = running_recorder()
+        settings = {key: given[key] for key in ("root_rank", "src", "dst") if key in given}
+        if hasattr(given.get("reduce_op"), "op"):  # PyTorch 2.6 does not say which reduction it is.
+            settings["op"] = _REDUCTIONS[given["reduce_op"].op()]
+        splits = {key: given[key] for key in _SPLITS if key in given}
+        group = torch.distributed.ProcessGroup.unbox(given["process_group"])
         tensors = args[: parameters.index("process_group")]
-        if recorder is not None and recorder.sees_ops():
-            recorder.call(op, run, tensors, _settings(given, recorder))
-        elif recorder is not None and recorder.rank_watch and recorder.is_inside_an_op():
-            recorder.rank_watch.record_inside(op, run, tensors, _settings(given, recorder))
-        else:
-            run()
-        return results[0]
+        return Collective(name, tensors, group, settings, splits, given.get("async_op", True))
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        return run_recorded(lambda: collective(args), lambda: overload.redispatch(keys.remove(_KEY), *args))
 
     return kernel
-
-
-def _settings(given: dict[str, Any], recorder: Recorder) -> dict[str, Any]:
-    settings: dict[str, Any] = {name: given[name] for name in ("root_rank", "src", "dst") if name in given}
-    if hasattr(given.get("reduce_op"), "op"):  # PyTorch 2.6 does not say which reduction it is.
-        settings["op"] = _REDUCTIONS[given["reduce_op"].op()]
-    if recorder.rank_watch:
-        group = torch.distributed.ProcessGroup.unbox(given["process_group"])
-        settings |= {name: given[name] for name in _SPLITS if name in given}
-        with suppress(KeyError):  # A group that was not made through `torch.distributed`.
-            ranks = torch.distributed.get_process_group_ranks(group)
-            settings |= {"group": group.group_name, "ranks": ranks, "group_rank": group.rank()}
-    return settings
-
-
-def _await(result: Any, tensors: Any, asynchronous: bool, recorder: Recorder) -> None:
-    boxed = result[-1] if isinstance(result, tuple) else result
-    work = None if boxed is None else torch.distributed.Work.unbox(boxed)
-    if work is None:  # It was queued on the current stream.
-        return
-    # On an accelerator, waiting only orders two streams.
-    if asynchronous and all(tensor.is_cpu for tensor in tree_leaves(tensors)) and not _finishes(work):
-        recorder.note(_UNFINISHED)
-        if recorder.rank_watch:
-            recorder.rank_watch.listener.collective_unfinished()
-        return
-    work.wait()
-
-
-def _finishes(work: Any) -> bool:
-    """On another thread, because some of Gloo's work ends only inside `wait`, which ignores a timeout."""
-    ended = threading.Event()
-
-    def wait() -> None:
-        with suppress(RuntimeError):  # The program's own thread waits next, and raises it.
-            work.wait()
-        ended.set()
-
-    _thread.start_new_thread(wait, ())  # A `Thread` would be noted as work that the program handed on.
-    return ended.wait(_PATIENCE)

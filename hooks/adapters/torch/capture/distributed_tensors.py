@@ -10,7 +10,7 @@ from opscope.hooks.ops.record import Sharding
 
 
 def local_part(tensor: Any) -> tuple[Any, Sharding | None] | None:
-    """None for a tensor of any other type. `collectives.py` has waited for a pending result."""
+    """None for a tensor of any other type. `collective_call.py` has waited for a pending result."""
     if _is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         return tensor.elem, None
     if not _is_a(tensor, "torch.distributed.tensor", "DTensor"):
