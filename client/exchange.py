@@ -65,6 +65,17 @@ class Exchange:
                     self._delete(arrived)
         return arrived
 
+    def hand_over(self, own: Outcome, stopped: str, taker: int) -> bool:
+        """Leaves the outcome for a rank that will `trade`. False if that one has given up waiting."""
+        assert self.membership
+        rank, _, store = self.membership
+        with contextlib.suppress(RuntimeError):
+            if not store.check([self._key(taker, "done")]):
+                self._post(rank, (own, stopped))
+                store.set(self._key(rank, "done"), b"1")
+                return store.check([self._key(rank, "done")])  # `set` returns before the store has the key.
+        return False
+
     def _watch(self, distributed: Distributed) -> contextlib.AbstractContextManager[None]:
         with contextlib.suppress(RuntimeError):
             self._join(distributed.launcher())

@@ -26,6 +26,8 @@ from opscope.hooks.recording.filters import Filters
 from opscope.worker.user_code.wire import named
 
 _ON_EVERY_RANK = "Run the same audit on every rank, or choose some with `ranks`"
+_DIED_OR_HANGS = "It has died, or is stuck. The launcher's output may say why"
+_INTERRUPTED = "interrupted"
 
 
 @contextlib.contextmanager
@@ -84,10 +86,15 @@ class OwnAudit:
         self.report = Report(self._builder.outcome, stopped="the audit is still running")
         self.ranks: list[int] = []
         """Once it has ended, those that the report covers. Empty if the process met no others."""
+        self.handed_over = False
+        """Whether another rank reports for this one."""
 
     @contextlib.contextmanager
-    def running(self, init: str | None = None) -> Iterator[None]:
-        """`init` is the file that this process ran first, for repros."""
+    def running(self, init: str | None = None, *, one_report: bool = False) -> Iterator[None]:
+        """`init` is the file that this process ran first, for repros.
+
+        With `one_report`, the process ends after the block, and only the lowest rank needs the report.
+        """
         self._builder.outcome.init = init
         stopped, devices = "", set[str]()
         try:
@@ -98,34 +105,59 @@ class OwnAudit:
                 devices = run.devices
                 yield
         except BaseException as error:
-            stopped = traceback.format_exception_only(error)[0].partition("\n")[0]
+            said = traceback.format_exception_only(error)[0].partition("\n")[0]
+            stopped = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else said
             raise
         finally:
             if os.getpid() == self.pid:
                 own = self._builder.finish()
                 own.device, own.last_op = _accelerator_among(devices), own.last_op if stopped else ""
-                self._conclude(own, stopped)
+                self._conclude(own, stopped, one_report)
 
     def _take(self, update: Update) -> None:
         self._builder.apply(update)
         self._exchange.show_progress()
 
-    def _conclude(self, own: Outcome, stopped: str) -> None:
+    def _conclude(self, own: Outcome, stopped: str, one_report: bool) -> None:
         if (membership := self._exchange.membership) is None:
             whole = merged({0: own}, ranked=False)
         else:
             wanted = [rank for rank in range(membership.world_size) if self._filters.keeps_rank(rank)]
-            arrived = self._exchange.trade(own, stopped, wanted)
-            self.ranks = sorted(arrived)
-            whole = merged({rank: outcome for rank, (outcome, _) in arrived.items()})
-            if missing := [str(rank) for rank in wanted if rank not in arrived]:
-                whole.unseen[f"no audit arrived from rank {listing(missing)}"] = _ON_EVERY_RANK
-            if failed := [(rank, reason) for rank, (_, reason) in arrived.items() if reason]:
-                rank, reason = min(failed, key=lambda each: lost_a_peer(each[1]))
-                stopped, whole.last_op = f"rank {rank}: {reason}", arrived[rank][0].last_op
+            # Rank 0 may serve the store, and so has to stay.
+            if one_report and membership.rank not in (0, *wanted[:1]) and _can_leave(own, stopped):
+                self.handed_over = self._exchange.hand_over(own, stopped, min(wanted, default=0))
+                arrived = {membership.rank: (own, stopped)}
+            else:
+                arrived = self._exchange.trade(own, stopped, wanted)
+                self.ranks = sorted(arrived)
+            whole, stopped = _of_all_ranks(arrived, wanted)
         if not stopped and not whole.checked:
             stopped = why_nothing_was_checked(whole, self._filters)
         vars(self.report).update(vars(Report(whole, stopped=stopped or None)))
+
+
+def _can_leave(own: Outcome, stopped: str) -> bool:
+    """Whether the lowest rank is likely to report. One that waits for this rank on an accelerator hangs."""
+    return not stopped or (own.device == "cpu" and not _is_an_effect(stopped))
+
+
+def _is_an_effect(stopped: str) -> bool:
+    """A launcher interrupts the other ranks when one fails."""
+    return stopped == _INTERRUPTED or lost_a_peer(stopped)
+
+
+def _of_all_ranks(arrived: dict[int, tuple[Outcome, str]], wanted: list[int]) -> tuple[Outcome, str]:
+    """One outcome, and why the job stopped, if it did."""
+    whole = merged({rank: outcome for rank, (outcome, _) in arrived.items()})
+    failed = sorted((_is_an_effect(reason), rank, reason) for rank, (_, reason) in arrived.items() if reason)
+    if missing := listing([str(rank) for rank in wanted if rank not in arrived]):
+        whole.unseen[f"no audit arrived from rank {missing}"] = _DIED_OR_HANGS if failed else _ON_EVERY_RANK
+    if not failed:
+        return whole, ""
+    is_an_effect, rank, reason = failed[0]
+    whole.last_op = arrived[rank][0].last_op
+    cause = f"rank {missing} died or hangs, and then " if missing and is_an_effect else ""
+    return whole, f"{cause}rank {rank}: {reason}"
 
 
 def _accelerator_among(devices: set[str]) -> str:

@@ -166,3 +166,27 @@ def capture_ranks(programs):
         return folder
 
     return capture
+
+
+@pytest.fixture(scope="session")
+def torchrun():
+    """`torchrun(folder, *words)` runs two ranks there, which talk over loopback."""
+
+    def run(folder, *words):
+        launch = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--local-addr=127.0.0.1",
+        ]
+        return subprocess.run(
+            [*launch, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *map(str, words)],
+            cwd=folder,
+            env={**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
+            capture_output=True,
+            text=True,
+            timeout=500,
+        )
+
+    return run

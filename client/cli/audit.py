@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 
 from opscope.client.cli import launcher
@@ -73,29 +72,34 @@ def run(arguments: argparse.Namespace) -> int:
 def _run_as_rank(
     target: str | Script, references: dict[str, str], place: Rank, arguments: argparse.Namespace
 ) -> int:
-    """The lowest rank delivers the report, and every rank exits with its status."""
+    """The lowest rank delivers the report, and exits with its status."""
     from opscope.client.in_process import OwnAudit
     from opscope.hooks.recording.filters import Filters
 
     files = ReportFiles(arguments, target_files(arguments), arguments.repro)
     filters = Filters.of(**filter_options(arguments))
     own = OwnAudit("command", filters, references, arguments.bypass, quick=arguments.quick)
-    raised = False
+    init, raised = arguments.init and os.path.abspath(arguments.init), False
+
+    def deliver() -> int:
+        audited = [rank for rank in own.ranks or [place.rank] if filters.keeps_rank(rank)]
+        if own.handed_over or place.rank != min(audited, default=None):
+            return CLEAN
+        if not own.ranks and place.world_size > 1:  # The ranks never met, so each has a report of its own.
+            files.name_for_rank(place.rank)
+        return files.deliver(own.report, strict=arguments.strict)
+
     try:
-        with contextlib.ExitStack() as stack:
-            launcher.run_init(arguments)
-            stack.enter_context(own.running(arguments.init and os.path.abspath(arguments.init)))
+        launcher.run_init(arguments)
+        with own.running(init, one_report=True):
             launcher.run_here(target)
+    except KeyboardInterrupt:
+        deliver()
+        raise
     except (Exception, SystemExit) as error:
         launcher.print_error(error)
         raised = True
-    audited = [rank for rank in own.ranks or [place.rank] if filters.keeps_rank(rank)]
-    if not own.ranks and place.world_size > 1:  # The ranks never met, so each has a report of its own.
-        files.name_for_rank(place.rank)
-    if place.rank == min(audited, default=None):
-        status = files.deliver(own.report, strict=arguments.strict)
-    else:
-        status = files.status(own.report, strict=arguments.strict) if audited else CLEAN
+    status = deliver()
     return USER_AT_FAULT if raised else status
 
 

@@ -81,6 +81,9 @@ def _run_as_rank(target: str | Script, path: str, rank: int, arguments: argparse
         launcher.run_init(arguments)
         with recording if wanted else contextlib.nullcontext() as trace:
             launcher.run_here(target)
+    except KeyboardInterrupt:
+        _point_to(trace)
+        raise
     except (Exception, SystemExit) as error:
         launcher.print_error(error)
         _point_to(trace)

@@ -21,6 +21,8 @@ def own_rank(arguments: argparse.Namespace) -> Rank | None:
     rank = None if arguments.address or arguments.devices else launched_rank()
     if rank and arguments.nproc:
         raise UsageError("a launcher has started this process as one rank already; leave --nproc out")
+    if rank and arguments.ranks and min(arguments.ranks) >= rank.world_size:
+        raise UsageError(f"--ranks names none of the job's ranks, which are 0 to {rank.world_size - 1}")
     if rank and arguments.init is not None:
         require_file(arguments.init)
     return rank
@@ -36,7 +38,8 @@ def run_init(arguments: argparse.Namespace) -> None:
 def run_here(target: str | Script) -> None:
     from opscope.client.in_process import function_named
 
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A Python handler would not run inside a stuck collective.
+    # The command takes SIGTERM as an interrupt, which is not what a pool expects of its processes.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
         if isinstance(target, Script):
             _run_script(target)

@@ -3,7 +3,6 @@
 Each rank writes `NAME.rankN.json` for each. One job serves many tests, since starting it takes longest.
 """
 
-import contextlib
 import sys
 
 import ranked_steps
@@ -15,9 +14,7 @@ if __name__ == "__main__":
     folder, *names = sys.argv[1:]
     dist.init_process_group("gloo")
     for name in names:
-        with contextlib.suppress(ranked_steps.Planned), audit() as report:
+        with audit() as report:
             getattr(ranked_steps, name)()
         report.save_json(f"{folder}/{name}.rank{dist.get_rank()}.json")
-        if dist.get_rank() == 0:
-            print(f"{name}\n{report}\n", flush=True)
     dist.destroy_process_group()

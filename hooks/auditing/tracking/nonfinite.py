@@ -26,6 +26,7 @@ from opscope.hooks.tensors.formats import is_lowest, limits_of
 
 _REMEMBERED = 20_000
 """How many of the latest records with a NaN or Inf are known by id."""
+_FROM_OUTSIDE = "Some inputs held NaN that no recorded op made. Check the data and the weights."
 
 
 @dataclass(eq=False, slots=True)
@@ -68,6 +69,7 @@ class Nonfinite:
         self._log = log
         self._by_line: dict[tuple[str, str, int], Origin] = {}
         self._by_record: dict[int, frozenset[Origin]] = {}
+        self._outside = Origin(-1)  # Of the NaNs that no recorded op made.
 
     def taint_of(self, entries: Iterable[TensorEntry | None]) -> Taint:
         taint = Taint()
@@ -107,6 +109,9 @@ class Nonfinite:
             if origins is None:
                 origins = frozenset([self._originate(record, traits, verdict, describe)])
             self._carry(record, origins, given)
+            # Until an op computes with it, it may be uninitialised memory that is being laid out.
+            if self._outside in origins and record.kind == "builtin" and not (traits.moves or traits.skip):
+                self._log.note(_FROM_OUTSIDE)
         elif record.phase != BACKWARD and not traits.inspects:
             for origin in taint.origins:
                 origin.harm = origin.harm or _harm(origin, record, traits, taint)
@@ -149,11 +154,8 @@ class Nonfinite:
             return taint.origins
         numbers = [leaf for leaf in leaves((record.args, dict(record.kwargs))) if isinstance(leaf, float)]
         if taint.nan or any(map(math.isnan, numbers)):
-            if any(entry.nan_count and not entry.producer_ids for entry in record.inputs):
-                self._log.note(
-                    "Some inputs held NaN that no recorded op made. Check the data and the weights."
-                )
-            return frozenset()
+            is_given = any(entry.nan_count and not entry.producer_ids for entry in record.inputs)
+            return frozenset([self._outside] if is_given else [])
         passes = traits.pointwise or traits.selects or traits.saturates
         meant = (taint.inf or any(map(math.isinf, numbers))) and passes and record.phase != BACKWARD
         # A mask is -inf. A loss that turns it into +inf has been handed a masked target.

@@ -1,7 +1,4 @@
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -134,13 +131,10 @@ def test_a_mistake_in_show_gets_one_message(capsys, words, advice):
     assert advice in message
 
 
-def test_under_torchrun_each_rank_writes_its_own_trace_with_its_collectives(tmp_path):
+def test_under_torchrun_each_rank_writes_its_own_trace_with_its_collectives(tmp_path, torchrun):
     (tmp_path / "train.py").write_text(RANKS)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = ["-m", "opscope.client", "capture", "train.py", "-o", "run.opscope", "--tensors"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    subprocess.run([*launch, *command], cwd=tmp_path, env=environment, check=True, timeout=170)
+    done = torchrun(tmp_path, "-m", "opscope.client", "capture", "train.py", "-o", "run.opscope", "--tensors")
+    assert done.returncode == 0, done.stderr
     for rank in range(2):
         trace = Trace.load(tmp_path / f"run.rank{rank}.opscope")
         of_gradients, by_hand = trace["all_reduce.0.forward", 0], trace["all_reduce.0.forward", 1]

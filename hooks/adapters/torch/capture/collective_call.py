@@ -77,7 +77,8 @@ def _settings(call: Collective, recorder: Recorder) -> dict[str, Any]:
     if recorder.rank_watch:
         with suppress(KeyError):  # A group that was not made through `torch.distributed`.
             ranks = torch.distributed.get_process_group_ranks(call.group)
-            place = {"group": call.group.group_name, "ranks": ranks, "group_rank": call.group.rank()}
+            name = torch.distributed.distributed_c10d._world.pg_names[call.group]
+            place = {"group": name, "ranks": ranks, "group_rank": call.group.rank()}
             return call.settings | call.splits | place
     return call.settings
 

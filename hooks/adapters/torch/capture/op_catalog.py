@@ -109,6 +109,8 @@ def classify(function: Any) -> Role | Ops:
     if function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
         return Role.BACKWARD
     home = getattr(function, "__module__", None) or "torch"
+    if vars(torch.nn.init).get(own_name) is function:  # Transformers swaps these for guards round them.
+        home = "torch.nn.init"
     if own_name in _PASSIVE or own_name.startswith("sym_"):
         return Role.PASSIVE
     if home == "torch.distributed.distributed_c10d":
