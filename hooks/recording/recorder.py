@@ -118,7 +118,7 @@ class Recorder:
         self.record = (self.bypass or self._forward).record
         """As `call`, for a caller that has just asked `sees_ops`."""
         self.modules, self.provenance = self._forward.modules, self._forward.provenance
-        self.rank_watch = sink.rank_listener and RankWatch(self._forward, sink.rank_listener)
+        self.rank_watch = RankWatch(self._forward, sink.rank_listener) if sink.rank_listener else None
         self._hidden_threads = self._emitter.hidden_threads
         self._device = device
         self._unseen: dict[str, str] = {}

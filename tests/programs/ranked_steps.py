@@ -111,6 +111,17 @@ def sharded_from_meta_and_checkpointed():
     train(model, steps=1)
 
 
+def sharded_and_compiled():
+    """FSDP frees the weights that the region's twin was made from."""
+    from torch.distributed.fsdp import fully_shard
+
+    (model := Tagger()).block.compile(backend="eager")
+    ranks = mesh()
+    for unit in (model.block, model):
+        fully_shard(unit, mesh=ranks)
+    train(model, steps=1, optimizer=torch.optim.SGD)
+
+
 def averaged_by_hand(forgotten=None, seed=0):
     def average(_):
         for name, parameter in model.named_parameters():

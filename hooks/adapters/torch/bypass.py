@@ -194,13 +194,10 @@ def _written(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 
 def _values_of(tensor: Any) -> Array:
-    """A copy, which the backward pass can use whatever is written to the tensor.
-
-    Memory that NumPy has seen can never be resized, so the copy comes first.
-    """
+    """A copy, which the backward pass can use whatever is written to the tensor."""
     if type(tensor) in STOCK_TYPES and not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         with contextlib.suppress(ValueError, NotImplementedError):
-            return TENSORS.to_numpy(tensor.detach().to("cpu", copy=True))
+            return TENSORS.copy_to_numpy(tensor)
     raise NotBypassed("an input is not a plain, dense tensor")
 
 

@@ -67,6 +67,11 @@ class TorchTensors(Tensors):
                 raise ValueError(f"this tensor has no dense values: {error}") from None
         return array
 
+    def copy_to_numpy(self, tensor: Any) -> NDArray[Any]:
+        """For the program's own tensors. Memory that NumPy has seen can never be resized, as FSDP's is."""
+        with torch._C.DisableTorchFunction():
+            return self.to_numpy(tensor.detach().clone() if tensor.is_cpu else tensor)
+
     def from_numpy(self, array: NDArray[Any]) -> Any:
         if not array.flags.writeable or not array.dtype.isnative or min(array.strides, default=0) < 0:
             array = array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())

@@ -156,7 +156,7 @@ class Nonfinite:
         if taint.nan or any(map(math.isnan, numbers)):
             is_given = any(entry.nan_count and not entry.producer_ids for entry in record.inputs)
             return frozenset([self._outside] if is_given else [])
-        passes = traits.pointwise or traits.selects or traits.saturates
+        passes = traits.pointwise or traits.moves or traits.selects or traits.saturates
         meant = (taint.inf or any(map(math.isinf, numbers))) and passes and record.phase != BACKWARD
         # A mask is -inf. A loss that turns it into +inf has been handed a masked target.
         becomes_loss = traits.adds_one and not traits.pointwise and all(entry.shape == () for entry in given)

@@ -20,7 +20,7 @@ from torch import fx
 
 from opscope.hooks.adapters.torch.compiled import internals
 from opscope.hooks.import_watch import when_imported
-from opscope.hooks.ops.traits import UNINITIALISED, traits_of
+from opscope.hooks.ops.traits import STORAGE_VIEW, UNINITIALISED, traits_of
 from opscope.hooks.recording import autograd_hooks
 from opscope.hooks.recording.patch import Patch, PatchSet
 from opscope.hooks.recording.recorder import Interceptor, Recorder, own_recorder
@@ -221,7 +221,7 @@ class _Watch:
 
 def _computes(op: str) -> bool:
     traits = traits_of(op)
-    return not (op in _BOOKKEEPING or traits.moves or traits.skip == UNINITIALISED)
+    return not (op in _BOOKKEEPING or traits.moves or traits.skip in (UNINITIALISED, STORAGE_VIEW))
 
 
 class _Recorded:

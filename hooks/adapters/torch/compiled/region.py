@@ -278,7 +278,7 @@ class TorchRegionCall(RegionCall):
         recorder = self._recorder
         self._placements = placements_of(tensors)
         with torch.no_grad():
-            sources = placed([TENSORS.to_numpy(each) for each in tensors], self._placements)
+            sources = placed([TENSORS.copy_to_numpy(each) for each in tensors], self._placements)
         self._handed = differentiable(sources, self._placements)
         for real, twin in zip(tensors, self._handed, strict=True):
             recorder.provenance.copied(self._reader, real, twin)

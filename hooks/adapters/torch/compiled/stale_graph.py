@@ -89,7 +89,7 @@ class _Run(EagerRun):
     ) -> list[torch.Tensor]:
         """The outputs of a run on copies, and the copies of the `shared` inputs, which it may change."""
         tensors = tensors_in(inputs)
-        arrays = [before[id(each)] if id(each) in before else TENSORS.to_numpy(each) for each in tensors]
+        arrays = [before[id(each)] if id(each) in before else TENSORS.copy_to_numpy(each) for each in tensors]
         placements = placements_of(tensors)
         handed = differentiable(placed(arrays, placements), placements)
         copies = dict(zip(map(id, tensors), handed, strict=True))

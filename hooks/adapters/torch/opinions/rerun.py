@@ -92,7 +92,7 @@ class TorchRerun(Rerun):
 
 def _arrays(tensors: list[torch.Tensor]) -> list[Array]:
     """Copies, since an output may be a buffer that the next run uses again."""
-    return [TENSORS.to_numpy(tensor).copy("K") for tensor in tensors]
+    return [TENSORS.copy_to_numpy(tensor) for tensor in tensors]
 
 
 def _is_composite(op: Any) -> bool:

@@ -144,7 +144,7 @@ class Taping(PlainMode):
         dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta)
         self._constant_bytes += tensor.nbytes if dense else 0
         if self._tape and dense and self._constant_bytes <= _MOST_CONSTANT_BYTES:
-            self._tape.constants[number] = TENSORS.to_numpy(tensor).copy("K"), str(tensor.device)
+            self._tape.constants[number] = TENSORS.copy_to_numpy(tensor), str(tensor.device)
         else:
             self._tape = None
         return _Value(number)

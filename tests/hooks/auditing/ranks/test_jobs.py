@@ -14,6 +14,7 @@ CORRECT = [
     ),
     "new_memory_is_nan",
     "new_memory_is_inf",
+    "sharded_and_compiled",
     "averaged_by_hand",
     "every_collective",
 ]
