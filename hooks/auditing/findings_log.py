@@ -49,8 +49,10 @@ class FindingsLog:
         self._notes: set[str] = set()
         self.checked = self.verdicts = 0
 
-    def verdict(self, record: Record, score: float | None, reason: str = "", detail: str = "") -> Verdict:
-        verdict = Verdict.at(record, score)
+    def verdict(
+        self, record: Record, score: float | None, reason: str = "", detail: str = "", share: float = 1
+    ) -> Verdict:
+        verdict = Verdict.at(record, score, share=share)
         self._update.verdicts.append(verdict)
         self.verdicts += 1
         if score is None:

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from opscope.hooks.auditing.results import Evidence, Kind, Worst
 from opscope.hooks.ops.traits import Rounding
+
+
+class Extent(enum.Enum):
+    """How much of a call is judged, and how. A call that cannot be cut into blocks is judged at once."""
+
+    NONE = enum.auto()
+    ONE_BLOCK = enum.auto()
+    UNLESS_LARGE = enum.auto()
+    """All of it, or a few blocks of a large one."""
+    ALL = enum.auto()
+    AT_ONCE = enum.auto()
+    """All of it, and in one piece if it is not huge, so that a NaN or Inf has its exact count and a repro."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +53,8 @@ class Judgement:
     """Set if they hold a NaN or Inf that a correct kernel gives too. Whether it does harm shows later."""
     notes: tuple[str, ...] = ()
     """What the user should know of a call that passes, such as a known deviation that it needed."""
+    share: float = 1.0
+    """How much of the results was judged."""
 
     def with_evidence(self, change: Callable[[Evidence], Evidence | None]) -> Judgement:
         fault, precision_loss, nonfinite = (

@@ -9,7 +9,7 @@ from typing import Any
 from opscope.hooks.auditing.accuracy.pair import paired
 from opscope.hooks.auditing.diagnostics.nonfinite_origin import nonfinite_origin_in
 from opscope.hooks.auditing.gaps import INPUTS_LOST, RAISED, RANDOM_INSIDE, UNREADABLE
-from opscope.hooks.auditing.judgement import Fault, Judgement
+from opscope.hooks.auditing.judgement import Extent, Fault, Judgement
 from opscope.hooks.auditing.opinions.opinion import Opinion
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.results import Evidence, Finding, source_around
@@ -77,8 +77,10 @@ def call_of(record: Record) -> OpCall:
 
 
 class RecordCheck:
-    def __init__(self, record: Record, forward: Forward, saved_inputs: SavedInputs) -> None:
-        self._record, self._forward = record, forward
+    def __init__(
+        self, record: Record, forward: Forward, saved_inputs: SavedInputs, extent: Extent = Extent.AT_ONCE
+    ) -> None:
+        self._record, self._forward, self._extent = record, forward, extent
         self.call, self._got = forward.call, Results()
         try:
             self._read(saved_inputs)
@@ -156,7 +158,7 @@ class RecordCheck:
                 call, got = steady, replayer.rerun(steady, self._device())
             except Exception as error:
                 return Judgement(reason=RANDOM_INSIDE, detail=f"a rerun without dropout failed: {error}")
-        judgement = REFERENCE.judge(call, got, self._forward.reference, traits=traits)
+        judgement = REFERENCE.judge(call, got, self._forward.reference, traits=traits, extent=self._extent)
         if judgement.reason == RANDOM and (self._forward.reference or traits.engine):
             return Judgement(reason=RANDOM_INSIDE)
         return judgement

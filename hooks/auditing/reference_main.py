@@ -18,8 +18,8 @@ from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.graph_judge import judge_graph
 from opscope.hooks.auditing.heap import return_free_memory
-from opscope.hooks.auditing.judgement import Judgement
-from opscope.hooks.auditing.opinions.review import Review
+from opscope.hooks.auditing.judgement import Extent, Judgement
+from opscope.hooks.auditing.large.block_review import BlockReview
 from opscope.hooks.auditing.reference.pipe import Channel
 from opscope.hooks.auditing.reference.replay import Replay
 from opscope.hooks.auditing.results import Evidence
@@ -44,13 +44,13 @@ def main(connection: str, memory: str, *frameworks: str) -> None:
             break
         with contextlib.suppress(ImportError):  # Each call that needs it will say so.
             adapter(framework, Replayer)
-    review = Review()
+    review = BlockReview()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = channel.take_request()
             if request is None:  # During an audit, this process is set to keep what it frees.
                 return_free_memory()
-                review = Review()
+                review = BlockReview()
             if isinstance(request, Replay):
                 channel.answer(request.run())
             else:
@@ -58,20 +58,21 @@ def main(connection: str, memory: str, *frameworks: str) -> None:
 
 
 def _judged(
-    review: Review,
+    review: BlockReview,
     call: OpCall,
     got: Results,
     function: bytes | None,
     tolerances: Sequence[Tolerance | None],
     traits: Traits | None,
     deviations: Sequence[Deviation],
+    extent: Extent,
 ) -> Judgement:
     try:
         reference = _load(function) if function else None
         if isinstance(reference, GraphReplay):
             judgement = judge_graph(call, got, reference)
         else:
-            judgement = review.judge(call, got, reference, tolerances, traits, deviations)
+            judgement = review.judge(call, got, reference, tolerances, traits, deviations, extent)
     except NoReference as error:
         judgement = Judgement(reason=error.reason, detail=error.detail)
     except Exception as error:  # One op that cannot be judged must not end the audit.

@@ -15,6 +15,7 @@ from typing import Any
 from opscope.hooks.auditing.compiled.regions import Regions, TwinCheck
 from opscope.hooks.auditing.findings_log import FindingsLog
 from opscope.hooks.auditing.gaps import BYPASSED, EARLIER_STEP, WHOLE_MODULE
+from opscope.hooks.auditing.judgement import Extent
 from opscope.hooks.auditing.opinions.selection import Selection
 from opscope.hooks.auditing.record_check import Forward, RecordCheck, Twin, call_of, shapes_of
 from opscope.hooks.auditing.results import Verdict
@@ -160,9 +161,13 @@ class AuditSink(Sink):
             if fault:
                 self._nonfinite.disown(record)
         elif forward.twin and TwinCheck.suits(record):
-            self._conclude(record, forward, TwinCheck(record, forward, self._saved_inputs))
+            self._conclude(record, forward, self._checked(TwinCheck, record, forward))
         else:
-            self._conclude(record, forward, RecordCheck(record, forward, self._saved_inputs))
+            self._conclude(record, forward, self._checked(RecordCheck, record, forward))
+
+    def _checked(self, check: type[RecordCheck], record: Record, forward: Forward) -> RecordCheck:
+        is_origin = self._nonfinite.starts_at(record, forward.traits, forward.taint)
+        return check(record, forward, self._saved_inputs, Extent.AT_ONCE if is_origin else Extent.ALL)
 
     def _conclude(self, record: Record, forward: Forward, check: RecordCheck) -> None:
         judgement, op = check.judgement, plain_name(record.op)
@@ -175,7 +180,7 @@ class AuditSink(Sink):
             return
         verdict = Verdict.at(record, judgement.score)
         if is_listed:
-            self._log.verdict(record, judgement.score, judgement.reason, judgement.detail)
+            self._log.verdict(record, judgement.score, judgement.reason, judgement.detail, judgement.share)
         for note in judgement.notes:
             self._log.note(note)
         # A float16 backward may overflow on its way, and a gradient scaler may be there for it.

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from opscope.hooks.frameworks.registry import Part
+from opscope.hooks.ops.blocks import Axes
 from opscope.hooks.ops.call import OpCall, Results
 from opscope.hooks.ops.traits import RANDOM, Traits, traits_of
 
@@ -62,6 +63,14 @@ class Replayer(Part, ABC):
     def on_one_thread(self) -> AbstractContextManager[None]:
         """Inside it, a replay's rounding does not depend on how many cores the host has."""
         return nullcontext()
+
+    def with_float32_products(self) -> AbstractContextManager[object]:
+        """Inside it, a float64 replay may make its matrix products in float32, where that is quicker."""
+        return nullcontext()
+
+    def axes(self, call: OpCall) -> Axes | None:
+        """How the axes of a built-in op's call run together. None if it cannot be cut into blocks."""
+        return None
 
     def without_dropout(self, call: OpCall) -> OpCall | None:
         """For an op with the trait `drops`: the call with its dropout off, or None if that is off already."""

@@ -7,6 +7,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "floats.h"
+
 enum { PROJECTIONS = 8, COLUMNS = 272, ROWS = 128, BLOCK = ROWS * COLUMNS, BLOCK_WEIGHTS = 4093, AXES = 8 };
 enum { FLOAT32, FLOAT16, BFLOAT16, BOOL, INT8, UINT8, INT16, /* The rest do not fit a float. */ INT32, INT64, FLOAT64 };
 enum { LANES = 16, AT_ONCE = 4, AHEAD = 8, TILE = 16 };
@@ -30,25 +32,7 @@ static float row_weight[ROWS], column_weight[PROJECTIONS][COLUMNS];
 static float narrow[BLOCK];
 static double wide[BLOCK];
 
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define FOR_EACH_PROCESSOR __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define FOR_EACH_PROCESSOR
-#endif
-
 typedef float loose_float __attribute__((aligned(1))); /* NumPy allows arrays that are not aligned. */
-
-static inline float from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-static inline float from_half(uint32_t half) {
-    uint32_t size = half & 0x7fff, rebias = size >= 0x7c00 ? 224 << 23 : 112 << 23;
-    float value = size < 0x400 ? (int)size * 0x1p-24f : from_bits((size << 13) + rebias);
-    return half & 0x8000 ? -value : value;
-}
 
 /* Fills `narrow` or `wide` with `count` elements, from the one numbered `first`. */
 FOR_EACH_PROCESSOR static void gather(const Walk *walk, const char *at, int64_t first, int count) {

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from opscope.hooks.ops.arguments import leaves
 from opscope.hooks.ops.traits import traits_of
@@ -13,6 +15,11 @@ from opscope.hooks.ops.traits import traits_of
 NOISE_SOURCE = torch.Generator()
 _ROOT_OF_SMALLEST = torch.finfo(torch.float32).tiny ** 0.5
 """The square of anything smaller underflows in a float32 accumulator."""
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_FLASH = (
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+)
 
 
 class PlainMode(TorchDispatchMode):
@@ -56,7 +63,39 @@ class WithoutProducts(PlainMode):
     """Leaves a matrix product uncomputed, for a backward pass that needs only its inputs."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket.__name__ not in ("mm", "addmm", "bmm", "baddbmm"):
+        if func.overloadpacket.__name__ not in _PRODUCTS:
             return func(*args, **kwargs or {})
         left, right = args[-2:]
         return left.new_zeros((*left.shape[:-1], right.shape[-1]))
+
+
+class Float32Products(PlainMode):
+    """Makes the matrix products and the attention of a float64 replay in float32, if they fit its range."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if name not in _PRODUCTS + _FLASH or args[0].dtype != torch.float64 or "out" in kwargs:
+            return func(*args, **kwargs)
+        # Beside a finite mask, float32 loses the scores, as the device's kernel may.
+        if (mask := kwargs.get("attn_mask")) is not None and mask.nan_to_num(neginf=0).any():
+            return func(*args, **kwargs)
+        narrow_args, narrow_kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))
+        narrow = (_FASTER.get(name) or func)(*narrow_args, **narrow_kwargs)
+        lowest, highest = next(leaves(narrow)).aminmax()
+        if not _ROOT_OF_SMALLEST < max(-lowest, highest) < math.inf:
+            return func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, torch.Tensor.double, narrow)
+
+
+def _mm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Through oneDNN. On AMD's processors PyTorch's own float32 product takes twice as long."""
+    return torch.nn.functional.linear(left.to_mkldnn(), right.T).to_dense()
+
+
+def _addmm(
+    added: torch.Tensor, left: torch.Tensor, right: torch.Tensor, beta: Any = 1, alpha: Any = 1
+) -> Any:
+    return _mm(left, right).mul_(alpha).add_(added, alpha=beta)
+
+
+_FASTER: dict[str, Any] = {"mm": _mm, "addmm": _addmm} if torch.backends.mkldnn.is_available() else {}

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 
-from opscope.hooks.adapters.torch.replay_modes import NOISE_SOURCE, Noise, WithoutProducts
+from opscope.hooks.adapters.torch.axes import axes_of
+from opscope.hooks.adapters.torch.replay_modes import NOISE_SOURCE, Float32Products, Noise, WithoutProducts
 from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
 from opscope.hooks.frameworks.replayer import NO_KERNEL, OPAQUE, RANDOM, NoReference, Replayer, named
 from opscope.hooks.ops.arguments import Constant, Opaque, TensorSlot, fill, leaves
+from opscope.hooks.ops.blocks import Axes
 from opscope.hooks.ops.call import OpCall, Results
 from opscope.hooks.ops.traits import Traits, traits_of
 
@@ -86,6 +88,12 @@ class TorchReplayer(Replayer):
             yield
         finally:
             torch.set_num_threads(threads)
+
+    def with_float32_products(self) -> Float32Products:
+        return Float32Products()
+
+    def axes(self, call: OpCall) -> Axes | None:
+        return axes_of(call, self.traits(call))
 
     def without_dropout(self, call: OpCall) -> OpCall | None:
         return _with_dropout(call, NO_DROPOUT) if _dropout(call) else None

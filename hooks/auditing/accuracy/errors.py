@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +13,9 @@ from opscope.hooks.auditing.accuracy.allowance import Allowance
 from opscope.hooks.auditing.accuracy.pair import Pair
 from opscope.hooks.auditing.accuracy.precision import wide_dtype
 from opscope.hooks.ops.call import Array
-from opscope.hooks.tensors.formats import limits_of
+from opscope.hooks.tensors.formats import MASK_LEVEL, limits_of
+
+_KINDS = ("float32", "float16", "bfloat16")  # As in highest_ratio.c.
 
 
 class Errors(NamedTuple):
@@ -25,6 +29,8 @@ class Errors(NamedTuple):
 def errors_of(pair: Pair, allowance: Allowance, scale: Array | None = None) -> Errors:
     """`scale` is in the pair's rows."""
     got, expected = pair.rows(pair.got), pair.rows(pair.expected)
+    if scale is None and (highest := _highest_in_one_pass(got, expected, allowance)) <= 1:
+        return Errors(highest, 0, False)
     highest, outside, nonfinite = 0.0, 0, False
     for block in pair.blocks():
         allowed = allowance.of(expected[block], None if scale is None else scale[block])
@@ -60,6 +66,32 @@ def error_ratios(
     alike = overflows | (np.isnan(wide) & np.isnan(expected))
     excused = np.where(defined, allowance.tainted, not allowance.strict)
     return np.where(alike, 0, np.where(finite & defined, ratios, np.where(excused, 0, np.inf)))
+
+
+@functools.cache
+def compiled() -> Callable[..., float] | None:
+    """`highest_ratio.c`, unless opscope was installed where there is no C compiler."""
+    try:
+        from opscope.hooks.auditing.accuracy.highest_ratio import highest_ratio
+    except ImportError:
+        return None
+    return highest_ratio
+
+
+def _highest_in_one_pass(got: Array, expected: Array, allowance: Allowance) -> float:
+    """Infinite for all that is not plain: another dtype or layout, a NaN, an Inf or a mask."""
+    in_one_pass = compiled()
+    if (
+        not in_one_pass
+        or got.dtype.name not in _KINDS
+        or not got.dtype.isnative
+        or expected.dtype != np.float64
+    ):
+        return math.inf
+    factors = allowance.relative, allowance.absolute + allowance.tail, allowance.neighbours
+    return in_one_pass(
+        _KINDS.index(got.dtype.name), got.view(f"u{got.itemsize}"), expected, *factors, MASK_LEVEL**2
+    )
 
 
 def _distance(got: Array, expected: Array) -> Array:

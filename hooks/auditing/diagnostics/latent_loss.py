@@ -8,7 +8,7 @@ from opscope.hooks.auditing.accuracy.pair import Pair
 from opscope.hooks.auditing.accuracy.precision import widened
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence
-from opscope.hooks.ops.call import OpCall
+from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.traits import Rounding, Traits
 from opscope.hooks.tensors.formats import FLOAT32_EPS, eps_of, is_mask
 
@@ -23,7 +23,7 @@ _LONGEST_FACTOR = 4096
 def latent_loss_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
     if call.backward or not eps_of(pair.dtype) or pair.got.dtype.kind == "c":
         return None
-    if sum(array.nbytes for array in (*call.inputs, pair.got)) > _LARGEST:
+    if not may_be_latent(call, pair.got):
         return None
     for id, (rounding, rule) in RULES.items():
         if message := rule(call, pair, traits):
@@ -31,6 +31,10 @@ def latent_loss_in(call: OpCall, pair: Pair, traits: Traits) -> Fault | None:
             evidence = Evidence(call, pair.expected, np.zeros(()))
             return Fault("lossy", message, worst, evidence=evidence, rule=id, latent=rounding)
     return None
+
+
+def may_be_latent(call: OpCall, result: Array | None) -> bool:
+    return sum(array.nbytes for array in (*call.inputs, result) if array is not None) <= _LARGEST
 
 
 def _stalled(call: OpCall, pair: Pair, traits: Traits) -> str:

@@ -174,6 +174,8 @@ FLOAT_RULES = {
     "float8-clips": _saturated,
 }
 INTEGER_RULES = {"integers-wrap": _wrapped, "fractions-vanish": _truncated}
+RULES_OF_ANY_PART = frozenset({"integers-merge", "promoted-integers-merge", "float8-clips", "integers-wrap"})
+"""A tensor breaks these if a part of it does. The others are about most of its values."""
 
 
 def _most(chosen: Array, among: Array, fewest: int) -> bool:

@@ -43,7 +43,20 @@ class Review:
         if isinstance(function, Tape):
             return judge_by_tape(call, got, function)
         judgement = judge(call, got, function, tolerances, traits, deviations)
-        if function or any(tolerances) or not call.builtin or not provides(call.framework, Opinions):
+        if function or any(tolerances):
+            return judgement
+        return self.with_second_opinion(call, got, traits, deviations, judgement)
+
+    def with_second_opinion(
+        self,
+        call: OpCall,
+        got: Results,
+        traits: Traits | None,
+        deviations: Sequence[Deviation],
+        judgement: Judgement,
+    ) -> Judgement:
+        """`judgement` is the judge's, against the framework's own function."""
+        if not call.builtin or not provides(call.framework, Opinions):
             return judgement
         traits = traits or adapter(call.framework, Replayer).traits(call)
         if traits.loose and not call.backward:

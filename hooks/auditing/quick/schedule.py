@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from collections import Counter
 from collections.abc import Hashable
 
+from opscope.hooks.auditing.judgement import Extent
 from opscope.hooks.auditing.opinions.call_kind import options_of
 from opscope.hooks.ops.record import Record, TensorEntry
 
@@ -14,12 +14,6 @@ _SAMPLED_REPEATS = frozenset(2 * 4**power for power in range(32))
 """The 2nd call of a kind, the 8th, the 32nd and so on."""
 _OCTAVES = 8
 """Values are of one size within a factor of 256: up to 1/16, up to 16, up to 4096..."""
-
-
-class Extent(enum.Enum):
-    NONE = enum.auto()
-    ROWS = enum.auto()
-    WHOLE = enum.auto()
 
 
 class Schedule:
@@ -34,10 +28,12 @@ class Schedule:
         """Counts a call."""
         self._calls[kind] += 1
         if self._calls[kind] == 1:
-            return Extent.WHOLE
+            return Extent.UNLESS_LARGE
         is_due = self._calls[kind] in _SAMPLED_REPEATS
         return (
-            Extent.ROWS if is_due or kind in self._suspects or kind in self.missed_backwards else Extent.NONE
+            Extent.ONE_BLOCK
+            if is_due or kind in self._suspects or kind in self.missed_backwards
+            else Extent.NONE
         )
 
     def backward(self, kind: Hashable, record: Record, is_kept: bool) -> Extent:
@@ -50,9 +46,9 @@ class Schedule:
         judged = self._gradient_layouts.setdefault(kind, set())
         layout = tuple(entry and entry.strides for entry in (*record.grad_outputs, *record.grad_inputs))
         if layout in judged:
-            return Extent.ROWS
+            return Extent.ONE_BLOCK
         judged.add(layout)
-        return Extent.WHOLE
+        return Extent.UNLESS_LARGE
 
     def suspect(self, kind: Hashable) -> None:
         """Something is amiss with a call of this kind, so none is passed over from now on."""

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from opscope.hooks.auditing.gaps import BYPASSED, REPEAT
-from opscope.hooks.auditing.judgement import Judgement
-from opscope.hooks.auditing.quick.schedule import Extent, Schedule, kind_of
+from opscope.hooks.auditing.judgement import Extent, Judgement
+from opscope.hooks.auditing.quick.schedule import Schedule, kind_of
 from opscope.hooks.auditing.ranks.sink import RankSink
 from opscope.hooks.auditing.record_check import Forward, RecordCheck, results_of
 from opscope.hooks.auditing.results import Finding
@@ -61,7 +61,7 @@ class QuickSink(RankSink):
     def _choose(self, record: Record) -> Extent:
         """A collective is matched with those of other ranks, and a region is replayed through its twin."""
         if record.kind in ("collective", COMPILED) or self._twin:
-            return Extent.WHOLE
+            return Extent.ALL
         return self._schedule.forward(kind_of(record))
 
     def _keep(self, record: Record, live: LiveCall, forward: Forward) -> None:
@@ -71,26 +71,27 @@ class QuickSink(RankSink):
         else:
             self._opinions.forget(record)
 
-    def _check(self, record: Record, forward: Forward) -> None:
+    def _checked(self, check: type[RecordCheck], record: Record, forward: Forward) -> RecordCheck:
         if forward.twin:
-            super()._check(record, forward)
-            return
+            return super()._checked(check, record, forward)
         is_origin = self._nonfinite.starts_at(record, forward.traits, forward.taint)
-        is_passed_over = self._extent(record, forward, is_origin) is Extent.NONE and not record.error
-        check = (_PassedOver if is_passed_over else RecordCheck)(record, forward, self._saved_inputs)
-        self._conclude(record, forward, check)
-        if is_origin or check.judgement.fault or check.judgement.precision_loss:
+        extent = self._extent(record, forward, is_origin)
+        if extent is Extent.NONE and not record.error:
+            check = _PassedOver
+        checked = check(record, forward, self._saved_inputs, extent)
+        if is_origin or checked.judgement.fault or checked.judgement.precision_loss:
             self._schedule.suspect(forward.kind)
+        return checked
 
     def _extent(self, record: Record, forward: Forward, is_origin: bool) -> Extent:
-        """A call that makes a NaN or Inf is judged whole, if its inputs can still be had."""
+        """All of a call that makes a NaN or Inf is judged, if its inputs can still be had."""
         if record.phase == FORWARD:
             extent = self._chosen.get(record.id, Extent.NONE)
             has_inputs = extent is not Extent.NONE or not record.changed
         else:
             has_inputs = bool(forward.saved)
             extent = self._schedule.backward(forward.kind, record, has_inputs)
-        return Extent.WHOLE if is_origin and has_inputs else extent
+        return Extent.AT_ONCE if is_origin and has_inputs else extent
 
 
 class _PassedOver(RecordCheck):

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from opscope.hooks.adapters.torch.replayer import ADAPTER
+from opscope.hooks.auditing.accuracy.allowance import allowance_for
+from opscope.hooks.auditing.accuracy.errors import errors_of
+from opscope.hooks.auditing.accuracy.pair import paired
+from opscope.hooks.auditing.accuracy.precision import working_eps
+from opscope.hooks.auditing.judge import judge
+from opscope.hooks.auditing.large.screening import CLEARLY_RIGHT, screened
+from opscope.hooks.auditing.opinions.replayed import replay_wide
+from opscope.hooks.ops.call import Results
+
+BF16 = torch.bfloat16
+
+
+def both_replays(call):
+    with ADAPTER.with_float32_products():
+        rough = replay_wide(ADAPTER.resolve(call), call)
+    return rough, replay_wide(ADAPTER.resolve(call), call)
+
+
+@pytest.mark.parametrize(("depth", "offset"), [(16, 0), (256, 0), (8192, 0), (8192, 3)])
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_the_error_of_float32_products_fits_in_what_the_screen_leaves_of_an_allowance(
+    calls_of, dtype, depth, offset
+):
+    x, weight = torch.randn(64, depth) + offset, torch.randn(64, depth) / depth**0.5
+    call, got = calls_of(F.linear, x.to(dtype), weight.to(dtype), torch.randn(64).to(dtype))[0]
+    rough, exact = both_replays(call)
+    [pair], [between], traits = paired(call, got, exact), paired(call, rough, exact), ADAPTER.traits(call)
+    allowance = allowance_for(call, pair, traits, working_eps(call, got, traits))
+    assert 0 < errors_of(between, allowance).highest < 1 - CLEARLY_RIGHT
+
+
+def test_a_fault_is_described_from_the_float64_replay(calls_of):
+    call, got = calls_of(F.linear, torch.randn(256, 256).to(BF16), torch.randn(64, 256).to(BF16))[0]
+    assert screened(call, got, ADAPTER.traits(call), ()).score == pytest.approx(
+        judge(call, got).score, abs=0.05
+    )
+    wrong = Results([(got.outputs[0].astype(float) * 1.01).astype(got.outputs[0].dtype)])
+    found, expected = screened(call, wrong, ADAPTER.traits(call), ()).fault, judge(call, wrong).fault
+    assert (found.message, found.worst) == (expected.message, expected.worst)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+def test_a_product_outside_the_range_of_float32_is_made_in_float64(calls_of, size):
+    call, _ = calls_of(torch.mm, *(torch.full((8, 8), size, dtype=BF16) for _ in range(2)))[0]
+    rough, exact = both_replays(call)
+    assert np.array_equal(rough.outputs[0], exact.outputs[0])
+
+
+@pytest.mark.parametrize(("masked", "is_exact"), [(-torch.inf, False), (-1e9, True)])
+def test_attention_with_a_finite_mask_is_replayed_in_float64(calls_of, masked, is_exact):
+    mask = torch.full((9, 9), masked, dtype=BF16).triu(1)
+    operands = (torch.randn(1, 2, 9, 8).to(BF16) for _ in range(3))
+    call, _ = calls_of(lambda *each: F.scaled_dot_product_attention(*each, mask), *operands)[0]
+    rough, exact = both_replays(call)
+    assert np.array_equal(rough.outputs[0], exact.outputs[0]) == is_exact
