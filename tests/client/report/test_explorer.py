@@ -90,6 +90,7 @@ def test_the_search_knows_the_class_of_a_module_that_only_calls_others(opened):
 def test_the_legend_follows_the_search_and_back_restores_both(opened, training):
     page = opened(training)
     assert page.locator("#legend span").all_inner_texts() == ["fine: 70", "not checked: 3", "finding: 5"]
+    assert page.inner_text("#tree .remark") == "78 records, 5 at fault, 3 not checked"
     page.fill("#search", "transformer.h.1")
     page.goto("about:blank")
     page.go_back()

@@ -31,13 +31,16 @@ class Drawing {
   steps() {
     const { scales, run, pen } = this;
     const top = scales.lanes.beyond - 20;
-    let taken = scales.right + 16;
+    let [taken, lastLine] = [scales.right + 16, Infinity];
     for (let order = scales.range[1]; order >= scales.range[0]; order--) {
       const begins = run.counters.some((counter) => run.records[order][counter] !== run.records[order - 1]?.[counter]);
       if (!begins && order > scales.range[0]) continue;
       const [text, x] = [run.when(run.records[order]), Math.round(scales.x(order - 0.5))];
       const fits = x + pen.measureText(text).width + 8 <= taken;
-      if (begins && (fits || taken > scales.right)) this.#fill("faint", x, top, 1, scales.lanes.none + 6 - top);
+      if (begins && (fits || lastLine - x >= 20)) {
+        this.#fill("faint", x, top, 1, scales.lanes.none + 6 - top);
+        lastLine = x;
+      }
       if (!fits) continue;
       this.#write(text, x + 4, top + 7, "left", "ink");
       taken = x;

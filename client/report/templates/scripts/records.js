@@ -22,7 +22,9 @@ class Module {
     this.size = inside.reduce((sum, module) => sum + module.size, own.length);
     this.atFault = this.children.reduce((sum, line) => sum + line.atFault, 0);
     this.state = this.atFault ? "finding" : "fine";
-    this.remark = count(this.size, "record") + (this.atFault ? `, ${this.atFault.toLocaleString("en")} at fault` : "");
+    this.unchecked = this.children.reduce((sum, line) => sum + (line.unchecked ?? line.state === "unchecked"), 0);
+    const some = (number, fate) => (number ? `, ${number.toLocaleString("en")} ${fate}` : "");
+    this.remark = count(this.size, "record") + some(this.atFault, "at fault") + some(this.unchecked, "not checked");
     const worst = this.children.reduce((worst, line) => ((line.score ?? -1) > (worst?.score ?? -1) ? line : worst), null);
     [this.score, this.estimated] = [worst?.score ?? null, worst?.estimated];
   }
