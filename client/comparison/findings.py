@@ -147,7 +147,9 @@ def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
 def _difference(apart: Distance) -> str:
     if apart.mismatch:
         return apart.mismatch
-    text = f"differs by {'about ' if apart.estimated else ''}{_share(apart.error)}"
+    text = f"differs by {_share(apart.error)}"
+    if apart.estimated:  # It deserves one digit.
+        text = f"differs by about {_share(float(f'{apart.error:.1g}'))}"
     if apart.shift > apart.error / 2 and apart.cosine is not None and 1 - apart.cosine < apart.error**2 / 50:
         return f"{text} (in B it is {apart.scale:.7g} times as large)"
     if apart.shift < 1e-6 and apart.error > 0.01:

@@ -135,7 +135,9 @@ def test_a_comparison_marks_its_estimates_and_leads_from_where_it_differs_to_the
     assert row.locator(".score").inner_text() == "≈0.2"
     assert [text[0] for text in row.locator(".figure").all_inner_texts()] == ["≈", "≥", "≥"]
     assert row.locator("a").get_attribute("href") == "#finding-1"
+    assert "differs by about 30% " in page.inner_text("#finding-1 .message")
     expect(page.get_by_text("≈ marks an estimate")).to_be_visible()
 
     page = opened(compare(traced(False, tensors=True), traced(True, tensors=True)), "#search=begins")
     assert "≈" not in page.inner_text("main")
+    assert "differs by 27% " in page.inner_text("#finding-1 .message")
