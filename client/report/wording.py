@@ -109,7 +109,7 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
             ("ranks", f"{listing([*map(str, finding.ranks)], most=8)}; shown for rank {finding.rank}")
         )
     elif finding.ranks:
-        rows.append(("rank", f"{finding.rank} only"))
+        rows.append(("rank", str(finding.rank)))
     if repeats := finding.repeats:
         titles = listing([title(each) for each in repeats], most=2, separator="; ")
         rows.append(("repeats", f"{len(repeats):,}: {titles}"))

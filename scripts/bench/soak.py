@@ -1,7 +1,8 @@
 """Many requests from many clients, while workers and the broker are killed. Exits 1 if a promise broke.
 
 Half of the clients allow retries, and must get every result. The others allow none: each of their requests
-must end with its result or with the error of a kill, and must never have started twice.
+must end with its result or with the error of a kill, and must never have started twice. Some
+requests are gangs, each of whose ranks is held to the same.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from opscope.broker.transport.connection import ask_status
 from opscope.client import BrokerLost, Client, WorkerCrashed
 
 IN_FLIGHT = 8
+GANG_EVERY = 20
 LONGEST_WAIT = 120
 SETTLING = 3  # Seconds in which a restarted broker is still being joined.
 # A client's pool of shared memory comes and goes with the load, at two descriptors a segment.
@@ -34,31 +36,39 @@ MOST_GROWTH = {"MiB": 16, "descriptors": 16}
 
 def work(folder, client, number, data):
     """Notes that it started, and whether the device was in use. A killed process loses its lock."""
+    rank = int(os.environ.get("RANK", 0))
     with open(f"{folder}/device-{os.environ['SOAK_DEVICE']}", "a") as log:
         try:
             fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             print("shared", file=log)
-        print(client, number, file=log, flush=True)
+        print(client, number, rank, file=log, flush=True)
         if number % 10 == 0:
             time.sleep(0.005)  # So that kills often meet a running request.
-    return client, number, data
+    return (client, number, rank), data
+
+
+def nproc_of(number, devices):
+    """From 2 up to the whole pool, or None for a single request."""
+    return None if number % GANG_EVERY or devices < 2 else 2 + number // GANG_EVERY % (devices - 1)
 
 
 def allows_retries(client):
     return client % 2 == 0
 
 
-def run_client(folder, me, count, progress, allowed, results):
+def run_client(folder, devices, me, count, progress, allowed, results):
     outcomes, answers = collections.Counter(), bytearray(count)
     room = threading.Semaphore(IN_FLIGHT)
 
     def check(future, number):
         answers[number] += 1
         if (error := future.exception()) is None:
-            client, echoed, data = future.result()
-            right = (client, echoed) == (me, number) and (data == number * 100 + me).all()
-            outcomes["returned" if right else "wrong"] += 1
+            nproc = nproc_of(number, devices)
+            names, data = zip(*(future.result() if nproc else [future.result()]), strict=True)
+            right = names == tuple((me, number, rank) for rank in range(nproc or 1))
+            right = right and (np.array(data) == number * 100 + me).all()
+            outcomes[("returned by a gang" if nproc else "returned") if right else "wrong"] += 1
         elif isinstance(error, WorkerCrashed | BrokerLost) and not allows_retries(me):
             outcomes[type(error).__name__] += 1
             time.sleep(0.1)  # Or a restart of the broker would use up the requests.
@@ -75,7 +85,7 @@ def run_client(folder, me, count, progress, allowed, results):
         if not room.acquire(timeout=LONGEST_WAIT):
             break
         data = np.full(50_000 if number % 100 == 0 else 4, number * 100 + me)
-        future = client.submit(work, folder, me, number, data)
+        future = client.options(nproc=nproc_of(number, devices)).submit(work, folder, me, number, data)
         future.add_done_callback(lambda future, number=number: check(future, number))
     else:
         all(room.acquire(timeout=LONGEST_WAIT) for _ in range(IN_FLIGHT))
@@ -155,8 +165,9 @@ def soak(options, folder):
     with Cluster(folder, options.devices) as cluster:
         while len(cluster.workers()) < options.devices and time.monotonic() < deadline:
             time.sleep(0.1)
+        shared = each, progress, allowed, results
         clients = [
-            spawn.Process(target=run_client, args=(folder, me, each, progress, allowed, results), daemon=True)
+            spawn.Process(target=run_client, args=(folder, options.devices, me, *shared), daemon=True)
             for me in range(options.clients)
         ]
         for client in clients:

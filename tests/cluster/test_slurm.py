@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -124,3 +125,16 @@ def test_what_slurm_refuses_or_a_job_fails_at_is_explained(up, slurm):
     failed = slurm.run("opscope", "up", "--slurm", "1", "--devices", "cuda", check=False)
     assert failed.returncode == 3 and "ended without joining" in failed.stderr
     assert "offers no cuda" in Path(failed.stderr.rpartition("see ")[2].strip()).read_text()
+
+
+def test_the_tasks_of_srun_give_one_report(slurm, programs, tmp_path):
+    """No launcher serves a store here, so the ranks meet in the program's own."""
+    meeting = "--export=ALL,MASTER_ADDR=127.0.0.1,MASTER_PORT=29500,GLOO_SOCKET_IFNAME=lo"
+    audit = [sys.executable, "-m", "opscope.client", "audit", programs / "ranked_steps.py"]
+    report = tmp_path / "report.json"
+    done = slurm.run("srun", "-n2", meeting, *audit, "--json", report, "--", "coarse_all_reduce", check=False)
+    assert done.returncode == 1, done.stderr
+    assert [(f["op"], f["ranks"]) for f in json.loads(report.read_text())["findings"]] == [
+        ("all_reduce", [0, 1])
+    ]
+    assert [*tmp_path.iterdir()] == [report]

@@ -299,6 +299,8 @@ def fail(rank, how):
 
 
 if __name__ == "__main__":
+    if "SLURM_PROCID" in os.environ:
+        os.environ.update(RANK=os.environ["SLURM_PROCID"], WORLD_SIZE=os.environ["SLURM_NTASKS"])
     dist.init_process_group("gloo")
     if sys.argv[1] == "fail":
         fail(int(sys.argv[2]), sys.argv[3])

@@ -32,7 +32,7 @@ class Rendezvous:
         """An empty address stands for the broker's host, which each rank knows by a name of its own."""
         if rank == 0:
             self.address = self._outward_address() if self._spans_hosts else _LOOPBACK
-            self._listener = socket.create_server((self.address, 0), backlog=socket.SOMAXCONN)
+            self._listener = _listen(self.address)
             self.port = self._listener.getsockname()[1]
 
     def variables(self, local_device: str) -> dict[str, str]:
@@ -86,7 +86,17 @@ class Rendezvous:
         """This host's address on the way to the broker. Connecting a datagram socket sends nothing."""
         if self._broker is None:
             return ""
-        with socket.socket(type=socket.SOCK_DGRAM) as probe:
-            probe.connect((self._broker.hostname, self._broker.port))
+        family, kind, _, _, broker = socket.getaddrinfo(
+            self._broker.hostname, self._broker.port, type=socket.SOCK_DGRAM
+        )[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(broker)
             address: str = probe.getsockname()[0]
         return "" if ipaddress.ip_address(address).is_loopback else address
+
+
+def _listen(address: str) -> socket.socket:
+    """On any free port. With no address, on all of this host's, since ranks may come by IPv4 or IPv6."""
+    both = not address and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)

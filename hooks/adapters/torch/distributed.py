@@ -26,9 +26,9 @@ class TorchDistributed(Distributed):
         """Left to itself, a store listens on every interface. `init_process_group` shares this one."""
         if not _DIST.is_available():
             return None
-        address, port = listener.getsockname()
+        address, port, *_ = listener.getsockname()
         return _DIST.TCPStore(
-            "127.0.0.1" if address == "0.0.0.0" else address,
+            "127.0.0.1" if address in ("0.0.0.0", "::") else address,
             port,
             is_master=True,
             wait_for_workers=False,
