@@ -49,7 +49,7 @@ def _show(status: dict[str, Any]) -> None:
         print("No worker has joined.")
     more = f", of which the first {len(queue)} are" if status["queued"] > len(queue) else ""
     print(f"\nQueue: {status['queued']} waiting{more}" if queue else "\nQueue: empty")
-    rows = [[*_request(request), request["selector"] or "any"] for request in queue]
+    rows = [[*_request(request), _wanted(request)] for request in queue]
     _table(["request", "runs", "client", "for", "wants"], rows)
 
 
@@ -57,6 +57,11 @@ def _request(request: dict[str, Any] | None) -> list[str]:
     return (
         [request["id"], request["label"], request["client"], f"{request['seconds']:.1f} s"] if request else []
     )
+
+
+def _wanted(request: dict[str, Any]) -> str:
+    selector: str = request["selector"] or "any"
+    return f"{request['nproc']} of {selector}" if "nproc" in request else selector
 
 
 def _table(names: list[str], rows: list[list[Any]]) -> None:

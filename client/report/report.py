@@ -166,7 +166,9 @@ class Report:
         if outcome.last_op:
             remarks.append(("Last op", outcome.last_op))
         scope = f"{self.checked:,} of {wording.count(len(outcome.verdicts), 'record')} checked"
-        if self.device:
+        if (ranks := len({verdict.rank for verdict in self._outcome.verdicts})) > 1:
+            scope += f" on {ranks} ranks"
+        elif self.device:
             scope += f" on {self.device}"
         return View(
             title="Audit",

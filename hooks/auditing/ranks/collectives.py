@@ -123,15 +123,16 @@ def _scores(got: Array, expected: Array, allowance: Array, may_overflow: Array) 
 
 def _likeness(got: Array, expected: Array, parts: list[Array], ranks: tuple[int, ...]) -> str:
     """What the result looks like, where that is plain."""
-
-    def is_about(values: Array) -> bool:
-        return bool(np.linalg.norm(got - values) < 0.1 * np.linalg.norm(got - expected))
-
-    for rank, part in zip(ranks, parts, strict=True):
-        if is_about(part):
-            return f": it is rank {rank}'s part alone"
     factor = np.dot(got, expected) / np.dot(expected, expected)
-    return f": it is {factor:.4g} times that" if is_about(factor * expected) else ""
+    guesses = {f"rank {rank}'s part alone": part for rank, part in zip(ranks, parts, strict=True)}
+    guesses[f"{factor:.4g} times that"] = factor * expected
+    error = np.linalg.norm(got - expected)
+    close = {
+        name: off
+        for name, values in guesses.items()
+        if (off := float(np.linalg.norm(got - values))) < error / 50
+    }
+    return f": it is {min(close, key=close.__getitem__)}" if close else ""
 
 
 def _name(contribution: Contribution) -> str:

@@ -16,7 +16,7 @@ def summary_of(path):
 def test_on_the_pool_a_rank_that_raises_is_named_and_the_findings_are_kept(cli, programs, tmp_path):
     where = "--devices", "cpu:0,cpu:1", "--nproc", "2"
     done = cli("audit", programs / "ranked_steps.py", *where, "--json", "a.json", "--", "fail", 1, "raises")
-    assert done.returncode == 2
+    assert (done.returncode, done.stdout.split()[-3:]) == (2, ["on", "2", "ranks"])
     assert summary_of(tmp_path / "a.json") == (
         [("gelu", 0, [0, 1])],
         "rank 1 failed first: Planned: on purpose",

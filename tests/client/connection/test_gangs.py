@@ -10,6 +10,7 @@ from opscope.client import (
     RemoteError,
     WorkerCrashed,
 )
+from opscope.client.cli.main import main
 
 
 @pytest.fixture
@@ -60,9 +61,14 @@ def test_more_devices_than_the_pool_has_are_refused_while_it_is_busy(client, gat
         client.options(**options).run("math.hypot", 3, 4)
 
 
-def test_a_gang_that_is_cancelled_while_it_gathers_gives_back_the_device_that_it_held(client, gates):
+def test_a_gang_that_is_cancelled_while_it_gathers_gives_back_the_device_that_it_held(
+    client, shared_cluster, gates, capsys
+):
     gates(client).reached()
     gang, single = client.options(nproc=2).submit("math.hypot", 3, 4), client.submit("math.hypot", 3, 4)
+    client.workers()  # The broker has both requests by then.
+    assert main(["status", "--address", str(shared_cluster.address)]) == 0
+    assert "2 of any" in capsys.readouterr().out
     assert gang.cancel()
     assert single.result() == 5
 
