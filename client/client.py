@@ -135,6 +135,9 @@ class Client(Jobs, Executor):
             raise ValueError(f"nproc is for run, submit, capture and audit, and not for {request.kind}")
         return self._send_ranks([request] * nproc)
 
+    def _send_to(self, device: str, request: Request) -> RequestFuture:
+        return self._session.submit(request, RequestOptions(device))
+
     def _send_ranks(self, ranks: Sequence[Request]) -> RequestFuture:
         return self._session.submit_gang(ranks, self._options) if self._nproc else self._send(ranks[0])
 

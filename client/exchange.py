@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from opscope.broker import payload
-from opscope.client.jobs.audit import revived
+from opscope.client.jobs.revival import revived
 from opscope.hooks.auditing.results import Outcome
 from opscope.hooks.frameworks.distributed import Distributed, Membership, on_each_import
 from opscope.hooks.serialization.codec import decode, encode

@@ -45,6 +45,8 @@ class RequestFuture(Future[Any]):
 
     info: RequestInfo | None = None
     """Set before the future is done, if the request reached a device."""
+    ranks: tuple[RequestInfo | None, ...] = ()
+    """Under `nproc`, the same for each rank."""
 
     _condition: SignalSafeCondition  # type: ignore[assignment]
     _started = _cancel_announced = False

@@ -13,6 +13,8 @@ from typing import Any
 
 from opscope.client.errors import lost_a_peer
 from opscope.client.exchange import Exchange
+from opscope.client.explaining import explain_apart
+from opscope.client.jobs.explain import budget_seconds
 from opscope.client.report.coverage import why_nothing_was_checked
 from opscope.client.report.report import Report
 from opscope.client.report.wording import listing
@@ -20,6 +22,7 @@ from opscope.hooks.auditing.engine import auditing
 from opscope.hooks.auditing.findings_log import OutcomeBuilder, Update
 from opscope.hooks.auditing.ranks.merge import merged
 from opscope.hooks.auditing.results import Outcome
+from opscope.hooks.auditing.suspects import Suspects
 from opscope.hooks.auditing.user_references import References, check_references
 from opscope.hooks.recording.bypass import bypass_names
 from opscope.hooks.recording.filters import Filters
@@ -35,7 +38,9 @@ def audit(
     *,
     references: References | None = None,
     quick: bool = False,
+    explain: bool = False,
     bypass: str | Iterable[str] | None = None,
+    init: str | os.PathLike[str] | None = None,
     ops: str | Iterable[str] | None = None,
     modules: str | Iterable[str] | None = None,
     phases: str | Iterable[str] | None = None,
@@ -51,14 +56,15 @@ def audit(
 
     The arguments are those of `Client.audit`. Inside the block, and after an exception has left it, the
     report has the findings so far and is not `complete`. A block in which nothing was checked warns.
+    `init` is the file that registered this process's device or kernels: repros and `explain` run it first.
     In a job with ranks, every rank that runs the block ends it with one report for them all.
     """
     filters = Filters.of(ops=ops, modules=modules, phases=phases, level=level, steps=steps, ranks=ranks)
     caller = sys._getframe(2)
     name = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
-    own = OwnAudit(name, filters, references or {}, bypass, quick=quick)
+    own = OwnAudit(name, filters, references or {}, bypass, quick=quick, explain=explain)
     del caller
-    with own.running():
+    with own.running(None if init is None else os.path.abspath(init)):
         yield own.report
     if own.report.stopped and not own.report.checked and os.getpid() == own.pid:
         warnings.warn(f"opscope: {own.report.stopped}", RuntimeWarning, stacklevel=3)
@@ -75,7 +81,11 @@ class OwnAudit:
         bypass: str | Iterable[str] | None = None,
         *,
         quick: bool = False,
+        explain: bool = False,
     ) -> None:
+        if explain:
+            budget_seconds()
+        self._suspects = Suspects() if explain else None
         self._bypass, self._quick = bypass_names(bypass), quick
         check_references(references)
         self._references = {
@@ -91,28 +101,40 @@ class OwnAudit:
 
     @contextlib.contextmanager
     def running(self, init: str | None = None, *, one_report: bool = False) -> Iterator[None]:
-        """`init` is the file that this process ran first, for repros.
+        """`init` is the file that this process ran first, for repros and for explaining.
 
         With `one_report`, the process ends after the block, and only the lowest rank needs the report.
         """
         self._builder.outcome.init = init
-        stopped, devices = "", set[str]()
+        stopped, devices, suspects = "", set[str](), self._suspects
         try:
             with (
                 self._exchange.watching(),
-                auditing(self._take, self._filters, self._references, self._bypass, quick=self._quick) as run,
+                auditing(
+                    self._take,
+                    self._filters,
+                    self._references,
+                    self._bypass,
+                    quick=self._quick,
+                    suspects=self._suspects,
+                ) as run,
             ):
                 devices = run.devices
                 yield
         except BaseException as error:
             said = traceback.format_exception_only(error)[0].partition("\n")[0]
             stopped = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else said
+            suspects = None if isinstance(error, KeyboardInterrupt) else suspects
             raise
         finally:
             if os.getpid() == self.pid:
                 own = self._builder.finish()
                 own.device, own.last_op = _accelerator_among(devices), own.last_op if stopped else ""
-                self._conclude(own, stopped, one_report)
+                try:
+                    if suspects:
+                        explain_apart(own, suspects, self._exchange.show_progress)
+                finally:
+                    self._conclude(own, stopped, one_report)
 
     def _take(self, update: Update) -> None:
         self._builder.apply(update)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from opscope.client.cases.explaining import explained
 from opscope.client.cases.result import Result
 from opscope.client.cases.spread import OVERHEAD_SECONDS, spread
 from opscope.client.cases.table import Row
@@ -18,8 +19,10 @@ from opscope.client.errors import (
     WorkerCrashed,
 )
 from opscope.client.future import RequestFuture
-from opscope.client.jobs.audit import revived
+from opscope.client.jobs.case import case_request
+from opscope.client.jobs.revival import revived
 from opscope.client.report import wording
+from opscope.client.report.explanation import explanation_form
 from opscope.hooks.auditing.results import Finding
 from opscope.worker.cases.case import TIMEOUT_SIGNAL, Options
 
@@ -45,8 +48,12 @@ def dispatch(client: Client, rows: Sequence[Row], options: Options) -> Iterator[
     for row, fields, place in spread(client, deque(row for row in rows if row.case), submit):
         if isinstance(fields, OpscopeError):
             yield _failure(row, options, fields, place)
+        elif (finding := revived(fields.pop("finding", None))) and options.explain and row.case:
+            request = case_request(row.case, row.table, options)
+            for each in explained(client, finding, fields.pop("call", None), place, request):
+                yield _arrival(row, options, fields, each, place)
         else:
-            yield _arrival(row, options, fields, place)
+            yield _arrival(row, options, fields, finding, place)
 
 
 def _without_running(row: Row, options: Options) -> Arrival:
@@ -55,17 +62,19 @@ def _without_running(row: Row, options: Options) -> Arrival:
     return Arrival(row, Result.of(row, options, "skip", row.skipped))
 
 
-def _arrival(row: Row, options: Options, fields: dict[str, Any], place: dict[str, Any]) -> Arrival:
+def _arrival(
+    row: Row, options: Options, fields: dict[str, Any], finding: Finding | None, place: dict[str, Any]
+) -> Arrival:
     if lost := fields.get("lost"):
         return _failure(row, options, OpscopeError(lost), place)
     init = fields.pop("init", None)
-    if finding := revived(fields.pop("finding", None)):
+    if finding:
         finding = replace(finding, file=os.path.abspath(row.table), line=row.number)
         lines = [
             f"{finding.phase}: {wording.message(finding)}",
             *(f"{label:8} {text}" for label, text in wording.facts(finding)),
         ]
-        fields["message"] = "\n".join(lines)
+        fields |= {"message": "\n".join(lines), "explanation": explanation_form(finding)}
     elif fields["status"] == "error":
         fields["message"] = f"row {row.number}, {fields['message']}"
     return Arrival(row, Result.of(row, options, **fields, **place), finding, init=init)

@@ -90,7 +90,11 @@ CASES_JSON = Json("test", "cases", _parsed)
 
 class Csv(Format[Result]):
     def __init__(self, rows: Iterable[Row]) -> None:
-        self._own = [f.name for f in fields(Result) if f.name not in ("fingerprint", "traceback", "columns")]
+        self._own = [
+            f.name
+            for f in fields(Result)
+            if f.name not in ("fingerprint", "traceback", "explanation", "columns")
+        ]
         self._carried = list(dict.fromkeys(heading for row in rows for heading in row.carried))
 
     def head(self, final: Sequence[Result] | None) -> str:

@@ -40,6 +40,7 @@ class Result:
     iqr: float | None = None
     repro: str | None = None
     traceback: str | None = None
+    explanation: dict[str, Any] | None = None
     columns: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from opscope.client.cases.result import Result, table_label, tally
 from opscope.client.jobs.measure import duration
+from opscope.client.report.explanation import ADVICE
 from opscope.client.report.glossary import Glossary
 from opscope.client.report.terminal import term_lines
 from opscope.client.report.wording import count, listing
@@ -42,13 +43,16 @@ def summary(results: Sequence[Result], seconds: float, complete: bool) -> Iterat
         for message, alike in list(groups[status].items())[:_MOST_GROUPS]:
             who = listing([names[id(result)] for result in alike])
             yield Text.assemble((f"{status.upper():5}", _STYLES[status]), " ", (who, "bold"))
-            lines = message.splitlines()[:_MOST_LINES] + [f"repro: {r.repro}" for r in alike if r.repro]
+            most = None if alike[0].explanation else _MOST_LINES
+            lines = message.splitlines()[:most] + [f"repro: {r.repro}" for r in alike if r.repro]
             yield from (Text(f"      {printable(line)}") for line in lines)
             if status == "fail":
                 yield from term_lines(glossary.new_in(*lines), " " * 6)
         if rest := sum(map(len, list(groups[status].values())[_MOST_GROUPS:])):
             yield Text(f"{status.upper():5} and {rest:,} more: --json, --csv and --junit list them all")
 
+    if any(result.status == "fail" and not result.explanation for result in results):
+        yield Text(ADVICE, "dim")
     counts = tally(results)
     devices = len({(result.host, result.device) for result in results if result.device})
     tone = next((status for status in ("fail", "error", "pass") if counts[status]), "skip")

@@ -6,7 +6,12 @@ import argparse
 import os
 
 from opscope.client.cli import launcher
-from opscope.client.cli.filters import add_bypass_argument, add_filter_arguments, filter_options
+from opscope.client.cli.filters import (
+    add_bypass_argument,
+    add_explain_argument,
+    add_filter_arguments,
+    filter_options,
+)
 from opscope.client.cli.outputs import output_path
 from opscope.client.cli.report_files import ReportFiles, add_report_arguments
 from opscope.client.cli.target import add_target_arguments, connect, require_file, target_files, target_of
@@ -30,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="for a large model: judge each kind of call once, and sample repeats and large ops",
     )
+    add_explain_argument(parser)
     add_bypass_argument(parser)
     report = add_report_arguments(parser)
     report.add_argument(
@@ -58,6 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
                 target,
                 references=references,
                 quick=arguments.quick,
+                explain=arguments.explain,
                 bypass=arguments.bypass,
                 on_progress=lambda so_far: show(
                     0,
@@ -78,7 +85,9 @@ def _run_as_rank(
 
     files = ReportFiles(arguments, target_files(arguments), arguments.repro)
     filters = Filters.of(**filter_options(arguments))
-    own = OwnAudit("command", filters, references, arguments.bypass, quick=arguments.quick)
+    own = OwnAudit(
+        "command", filters, references, arguments.bypass, quick=arguments.quick, explain=arguments.explain
+    )
     init, raised = arguments.init and os.path.abspath(arguments.init), False
 
     def deliver() -> int:

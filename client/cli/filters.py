@@ -1,4 +1,4 @@
-"""The flags that choose which records a command keeps, and which ops it bypasses."""
+"""The flags that choose which records a command keeps, which ops it bypasses, and whether it explains."""
 
 from __future__ import annotations
 
@@ -28,6 +28,14 @@ def add_bypass_argument(parser: argparse.ArgumentParser) -> None:
         type=_words,
         action="extend",
         help="run these ops on the host's reference, forward and backward, such as gelu,silu",
+    )
+
+
+def add_explain_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--explain",
+        action="store_true",
+        help="rerun each wrong call on its device, to find what mends it and its smallest form",
     )
 
 

@@ -15,11 +15,13 @@ from rich.text import Text
 from opscope.client.cases.formats import Format
 from opscope.client.cases.journal import Journal
 from opscope.client.cli.console import console
+from opscope.client.cli.filters import add_explain_argument
 from opscope.client.cli.gathering import gather, with_repro
 from opscope.client.cli.outputs import FailedWrites, check_outputs, check_repro_folder, output_path
 from opscope.client.cli.target import add_cluster_arguments, cluster_files, connect
 from opscope.client.client import Client
 from opscope.client.errors import FINDINGS, UsageError
+from opscope.client.jobs.explain import budget_seconds
 from opscope.client.report.wording import count
 from opscope.client.sweep.baseline import Baseline
 from opscope.client.sweep.dispatch import Arrival, dispatch
@@ -46,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--like", metavar="TRACE", type=output_path, help="run the calls that this trace holds, not OpInfo's"
     )
+    add_explain_argument(parser)
     results = parser.add_argument_group("results")
     for flag, form in (("--json", "JSON"), ("--html", "one self-contained page"), ("--junit", "JUnit XML")):
         results.add_argument(flag, metavar="FILE", type=output_path, help=f"write them as {form}")
@@ -69,6 +72,8 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = [arguments.like, arguments.accept, *cluster_files(arguments)]
     check_outputs([arguments.json, arguments.html, arguments.junit], inputs)
     check_repro_folder(arguments.repro)
+    if arguments.explain:
+        budget_seconds()
     recorded = _recorded_cells(arguments, dtypes) if arguments.like else []
 
     def finished(arrival: Arrival) -> Support:
@@ -89,7 +94,8 @@ def run(arguments: argparse.Namespace) -> int:
         journal = _journal(marks, baseline, arguments)
         waiting = {cell: mark for cell, mark in marks.items() if cell not in journal}
         arrivals = (
-            (each.cell, finished(each), each.error) for each in dispatch(client, waiting, arguments.timeout)
+            (each.cell, finished(each), each.error)
+            for each in dispatch(client, waiting, arguments.timeout, arguments.explain)
         )
         blame = gather(journal, arrivals, len(waiting), "sweeping", totals, conclude, failed)
     return FINDINGS if any(result.is_new_failure for result in journal.results) else blame
@@ -136,7 +142,11 @@ def _journal(
     names = ["sweep", *files, arguments.device or "", arguments.devices or ""]
     journal = Journal(list(marks), outputs, SWEEP_JSON, names)
     if arguments.resume:
-        earlier = {result.fingerprint: result for result in journal.earlier()}
+        earlier = {
+            result.fingerprint: result
+            for result in journal.earlier()
+            if not (arguments.explain and result.lacks_explanation)
+        }
         for cell, mark in marks.items():
             if mark in earlier:
                 journal.add(cell, baseline.marked(earlier[mark]), ran_now=False)

@@ -23,10 +23,12 @@ from opscope.client.cases.selection import chosen
 from opscope.client.cases.summary import summary, totals
 from opscope.client.cases.table import Row, read_table
 from opscope.client.cli.console import console
+from opscope.client.cli.filters import add_explain_argument
 from opscope.client.cli.gathering import gather, with_repro
 from opscope.client.cli.outputs import FailedWrites, check_outputs, check_repro_folder, output_path
 from opscope.client.cli.target import add_cluster_arguments, cluster_files, connect
 from opscope.client.errors import CLEAN, FINDINGS, USER_AT_FAULT, UsageError
+from opscope.client.jobs.explain import budget_seconds
 from opscope.client.report.wording import count
 from opscope.worker.cases.case import Options
 
@@ -47,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--repeat", metavar="N", type=int, default=1, help="run each case N times, and expect the same bits"
     )
+    add_explain_argument(parser)
     results = parser.add_argument_group("results")
     for flag, form in (("--json", "JSON"), ("--csv", "CSV"), ("--junit", "JUnit XML")):
         results.add_argument(
@@ -65,8 +68,15 @@ def run(arguments: argparse.Namespace) -> int:
     if not 1 <= arguments.repeat <= _MOST_REPEATS:
         raise UsageError(f"--repeat is {arguments.repeat}; give 1 or more, up to {_MOST_REPEATS:,}")
     options = Options(
-        arguments.backward, arguments.time, arguments.repeat, bool(arguments.repro), arguments.timeout
+        arguments.backward,
+        arguments.time,
+        arguments.repeat,
+        bool(arguments.repro),
+        arguments.timeout,
+        arguments.explain,
     )
+    if options.explain:
+        budget_seconds()
     rows = [
         row
         for table in {os.path.realpath(table): table for table in arguments.tables}.values()
@@ -116,6 +126,7 @@ def _resume(journal: Journal[Row, Result], rows: Sequence[Row], options: Options
         (os.path.realpath(result.table), result.fingerprint): result
         for result in journal.earlier()
         if result.status != "error"
+        and not (options.explain and result.status == "fail" and not result.explanation)
     }
     for row in rows:
         if row.case and (result := earlier.get((os.path.realpath(row.table), fingerprint(row, options)))):

@@ -95,7 +95,7 @@ class Gang:
         if self._patience:
             self._patience.cancel()
         futures, self._patience, self._ranks = [pending.future for pending in self._ranks], None, []
-        self.future.info = futures[0].info
+        self.future.info, self.future.ranks = futures[0].info, tuple(future.info for future in futures)
         if self._errors and not self.future.cancelled():
             rank, error = min(self._errors, key=lambda ended: _remoteness(ended[1]))
             if isinstance(error, WorkerCrashed | BrokerLost) and self._retry():

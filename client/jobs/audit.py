@@ -2,60 +2,42 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from opscope.client.errors import OpscopeError, Refused
+from opscope.client.errors import BrokerLost, OpscopeError, Refused
 from opscope.client.future import RequestFuture
+from opscope.client.jobs.explain import budget_seconds, explain
+from opscope.client.jobs.revival import revived
 from opscope.client.report.coverage import why_nothing_was_checked
 from opscope.client.report.report import Report
 from opscope.client.request import Request
 from opscope.client.shipping.packing import Named
-from opscope.hooks.auditing.digests import Contribution, Digest, Piece, Snapshot
 from opscope.hooks.auditing.findings_log import OutcomeBuilder, Update
 from opscope.hooks.auditing.ranks.merge import merged
-from opscope.hooks.auditing.results import Evidence, Finding, Outcome, Unchecked, Verdict, Worst
+from opscope.hooks.auditing.results import Outcome
 from opscope.hooks.auditing.user_references import References, check_references
-from opscope.hooks.ops.arguments import Constant, Opaque, TensorSlot
-from opscope.hooks.ops.call import OpCall
 from opscope.hooks.recording.filters import Filters
-from opscope.hooks.serialization.decoded import Fields, fields_of
-
-_CLASSES: dict[str, Callable[..., Any]] = {
-    kind.__name__: kind
-    for kind in (
-        Constant,
-        Evidence,
-        Finding,
-        Opaque,
-        OpCall,
-        TensorSlot,
-        Unchecked,
-        Update,
-        Verdict,
-        Worst,
-        Contribution,
-        Digest,
-        Outcome,
-        Piece,
-        Snapshot,
-    )
-}
 
 
 def audit(
     send: Callable[[Sequence[Request]], RequestFuture],
+    send_to: Callable[[str, Request], RequestFuture],
     nproc: int | None,
     request: Request,
     filters: Filters,
     *,
     references: References,
+    explains: bool = False,
     on_progress: Callable[[Outcome], None] | None = None,
 ) -> Report:
     """If the audit fails or is interrupted, the exception has the findings so far as `report`."""
     check_references(references)
+    if explains:
+        budget_seconds()
     named = {op: Named(given) if isinstance(given, str) else given for op, given in references.items()}
     builders = [OutcomeBuilder() for _ in range(nproc or 1)]
     watched = next((each for rank, each in enumerate(builders) if filters.keeps_rank(rank)), None)
@@ -71,16 +53,34 @@ def audit(
         device = future.info.device if future.info else ""
         return replace(whole, device=device, last_op=builders[failed].outcome.last_op)
 
-    request = replace(
-        request, settings={**request.settings, "filters": filters.as_dict(), "references": named}
-    )
+    def explain_findings(found: Outcome, report: Report) -> None:
+        """The report shares the outcome's findings, so it has each explanation as far as it got."""
+        asking = Request("explain", request.target, settings={"audit": name, "references": named})
+        try:
+            for position, finding in enumerate(found.findings):
+                info = future.ranks[finding.rank] if future.ranks and finding.rank else future.info
+                if finding.explanation and info:
+                    if on_progress:
+                        on_progress(replace(found, activity=f"explaining {finding.record}"))
+                    keep = partial(found.findings.__setitem__, position)
+                    explain(finding, partial(send_to, f"{info.host}/{info.device}"), asking, keep)
+        except KeyboardInterrupt as interrupt:
+            interrupt.report = report  # type: ignore[attr-defined]
+            raise
+
+    name = os.urandom(8).hex() if explains else ""
+    settings = {**request.settings, "filters": filters.as_dict(), "references": named, "explain": name}
+    request = replace(request, settings=settings)
     future = send([replace(request, on_event=partial(take, each), on_retry=each.clear) for each in builders])
     try:
         misplaced = max(future.result()) if nproc else future.result()
     except (OpscopeError, KeyboardInterrupt) as error:
         future.cancel()  # No more updates come once it returns.
         stopped = str(error).partition("\n")[0] or "interrupted"
-        error.report = Report(outcome(getattr(error, "rank", None) or 0), stopped=stopped)  # type: ignore[union-attr]
+        so_far = outcome(getattr(error, "rank", None) or 0)
+        error.report = Report(so_far, stopped=stopped)  # type: ignore[union-attr]
+        if not isinstance(error, KeyboardInterrupt | BrokerLost):
+            explain_findings(so_far, error.report)
         raise
 
     whole = replace(outcome(), last_op="")
@@ -88,19 +88,9 @@ def audit(
         failure = OpscopeError(problem) if whole.lost else Refused(problem)
         failure.report = Report(whole, stopped=problem)
         raise failure
-    return Report(whole)
-
-
-def revived(value: Any) -> Any:
-    """A decoded value, with the stand-ins for findings and their parts turned back into those."""
-    if isinstance(value, Fields):
-        name, fields = fields_of(value)
-        return _CLASSES[name](**revived(fields))
-    if type(value) in (list, tuple):
-        return type(value)(map(revived, value))
-    if isinstance(value, slice):
-        return slice(*revived((value.start, value.stop, value.step)))
-    return {key: revived(item) for key, item in value.items()} if isinstance(value, dict) else value
+    report = Report(whole)
+    explain_findings(whole, report)
+    return report
 
 
 def _why_empty(outcome: Outcome, filters: Filters, misplaced: str) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from opscope.client.request import Request, Target
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from opscope.client.future import RequestFuture
     from opscope.client.jobs.measure import Timing
     from opscope.client.report.report import Report
-    from opscope.hooks.auditing.results import Outcome
+    from opscope.hooks.auditing.results import Finding, Outcome
     from opscope.hooks.trace.trace import Trace
     from opscope.worker.cases.case import Case, Options
     from opscope.worker.sweep.cell import Cell
@@ -30,6 +31,10 @@ class Jobs(ABC):
     @abstractmethod
     def _send_ranks(self, ranks: Sequence[Request]) -> RequestFuture:
         """As `_send`, for a request with each rank's own callbacks. Without `nproc` there is one."""
+
+    @abstractmethod
+    def _send_to(self, device: str, request: Request) -> RequestFuture:
+        """Submits a request for that very device, with none of this client's options."""
 
     @property
     @abstractmethod
@@ -102,6 +107,7 @@ class Jobs(ABC):
         references: Mapping[str, Callable[..., Any] | str] | None = None,
         on_progress: Callable[[Outcome], None] | None = None,
         quick: bool = False,
+        explain: bool = False,
         bypass: str | Iterable[str] | None = None,
         ops: str | Iterable[str] | None = None,
         modules: str | Iterable[str] | None = None,
@@ -115,6 +121,7 @@ class Jobs(ABC):
         `references` maps an op's name to a plain version of it: a callable, or `module:function`.
         `on_progress` is called with the verdicts and findings so far, as they arrive.
         `quick` judges each kind of call once, and samples its repeats and the rows of large ops.
+        `explain` reruns each wrong call afterwards, to find what mends it and its smallest form.
         The other arguments are those of `opscope.hooks.capture`.
         """
         from opscope.client.jobs.audit import audit
@@ -126,10 +133,12 @@ class Jobs(ABC):
         request = Request("audit", target, args, kwargs or {}, settings)
         return audit(
             self._send_ranks,
+            self._send_to,
             self._nproc,
             request,
             filters,
             references=references or {},
+            explains=explain,
             on_progress=on_progress,
         )
 
@@ -139,11 +148,24 @@ class Jobs(ABC):
 
         return self._send(case_request(case, table, options))
 
+    def explain_finding(
+        self, finding: Finding, device: str, request: Request, take: Callable[[Finding], None]
+    ) -> None:
+        """For `--explain`: see `jobs.explain.explain`. It is not part of the public interface."""
+        from opscope.client.jobs.explain import explain
+
+        explain(finding, partial(self._send_to, device), request, take)
+
     def submit_sweep(
-        self, cell: Cell, timeout: float, on_call: Callable[[Any], None] | None = None
+        self,
+        cell: Cell,
+        timeout: float,
+        on_call: Callable[[Any], None] | None = None,
+        *,
+        shrinks: bool = True,
     ) -> RequestFuture:
         """For `opscope sweep`: sends one cell. It is not part of the public interface."""
-        settings = {"cell": cell, "timeout": timeout, "announces": on_call is not None}
+        settings = {"cell": cell, "timeout": timeout, "announces": on_call is not None, "shrinks": shrinks}
         return self._send(Request("sweep", None, settings=settings, on_event=on_call))
 
     def submit_sweep_plan(self, *, lists_ops: bool) -> RequestFuture:

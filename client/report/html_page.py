@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opscope.client.report import wording
+from opscope.client.report.explanation import next_step
 from opscope.client.report.frame import Card, Heading, framed
 from opscope.client.report.records_data import packed, rows_of_findings
 from opscope.client.report.view import View
@@ -57,7 +58,7 @@ def _card(view: View, index: int, rows: Sequence[int]) -> Card:
         label=f"{number} · {finding.kind}",
         title=wording.title(finding, with_step=view.has_steps),
         message=wording.message(finding),
-        facts=wording.facts(finding),
+        facts=wording.facts(finding) + next_step(finding),
         links=links,
         known=known,
         unfolded=index < _UNFOLDED and not known,

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
+from opscope.client.report.explanation import explanation_form
 from opscope.client.report.wording import source_line
 from opscope.hooks.auditing.results import Finding, Location
 
@@ -43,6 +44,7 @@ def finding_form(finding: Finding, known: bool) -> dict[str, Any]:
         "excess": finding.excess,
         "repeats": [_place(repeat) for repeat in finding.repeats],
         **{key: getattr(finding, key) for key in _OF_COMPILED_CODE if finding.lines},
+        **({"explanation": explanation_form(finding)} if finding.explanation else {}),
         **({} if finding.rank is None else {"rank": finding.rank}),
         **({"ranks": finding.ranks} if finding.ranks else {}),
     }

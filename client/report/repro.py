@@ -1,4 +1,7 @@
-"""Writes a finding as a script that shows it without opscope, with its tensors in a safetensors file."""
+"""Writes a finding as a script that shows it without opscope, with its tensors in a safetensors file.
+
+A finding that has been explained is written as its smallest call, with the numbers in the script itself.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +9,31 @@ import itertools
 import keyword
 import math
 import os
+import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from opscope.client.report.inline_values import checked_elements, values_source
 from opscope.client.report.templating import templates
-from opscope.client.report.wording import describe
+from opscope.client.report.wording import describe, listing
 from opscope.hooks.auditing.results import Finding
 from opscope.hooks.files import replacing
 from opscope.hooks.frameworks.registry import adapter, provides
 from opscope.hooks.frameworks.repro import Repro
 from opscope.hooks.ops.arguments import Constant, Opaque, TensorSlot
 from opscope.hooks.ops.call import Array, OpCall
+from opscope.hooks.printable import printable
 from opscope.hooks.tensors.dtypes import name_of
-from opscope.hooks.tensors.guards import guarded
+from opscope.hooks.tensors.guards import distinct_part, guarded
 
 Layout = tuple[str, str, tuple[int, ...], tuple[int, ...]]
+
+_ATTEMPTS, _ATTEMPTS_FOR_A_RARE_FAULT = 5, 200
 
 # Those that every supported safetensors has. Any other is stored as its bytes.
 _SAFETENSORS_DTYPES = (
@@ -48,11 +57,18 @@ class NoRepro(Exception):
 def write_repro(
     finding: Finding, folder: Path, stem: str, *, device: str = "cpu", init: str | None = None
 ) -> Path:
-    """Writes `stem.py` and `stem.safetensors`, and gives the first's path. Raises `NoRepro`.
+    """Writes `stem.py`, and `stem.safetensors` if it needs that. Gives the first's path. Raises `NoRepro`.
 
     `device` is the pool's name for where the op ran, and `init` the file that loaded its kernels.
     """
-    evidence, worst = finding.evidence, finding.worst
+    explanation = finding.explanation
+    smallest = (
+        explanation.smallest
+        if explanation and explanation.smallest and explanation.smallest.evidence
+        else None
+    )
+    shown = smallest or finding
+    evidence, worst = shown.evidence, shown.worst
     if evidence is None:
         raise NoRepro("its tensors were not kept")
     call = evidence.call
@@ -61,18 +77,19 @@ def write_repro(
     framework = adapter(call.framework, Repro)
     stored = {"expected": _plain(evidence.expected), "allowance": _plain(evidence.allowance)}
     layouts = _store_arguments(call, stored)
+    inline = (
+        _inline(call, layouts, stored)
+        if smallest and worst and not np.iscomplexobj(evidence.expected)
+        else None
+    )
+    wanders = bool(explanation and explanation.runs and not explanation.same_bits)
 
     is_frameworks_own = call.function.startswith(f"{call.framework}.")
-    subject = "a compiled graph" if evidence.source else "an op"
     environment = templates(html=False)
     environment.filters["source"] = lambda value: _source(value, framework.constants)
-    script = environment.get_template("repro.py.jinja").render(
-        # Python reads "coding:" in one of the first two lines as the file's encoding.
-        description=[
-            f"One call of {subject}, with the inputs on which it went wrong.",
-            "",
-            *describe(finding).splitlines(),
-        ],
+    render = partial(
+        environment.get_template("repro.py.jinja").render,
+        description=_description(finding, smallest),
         framework=framework,
         device=device.rpartition("/")[2].partition(":")[0],
         init=init and os.path.abspath(init),
@@ -81,26 +98,34 @@ def write_repro(
         if is_frameworks_own
         else list(dict.fromkeys([os.getcwd(), os.path.dirname(finding.file) or os.getcwd()])),
         precision=dict(call.precision),
+        switches=dict(call.switches),
+        attempts=_ATTEMPTS_FOR_A_RARE_FAULT if wanders else _ATTEMPTS,
         inputs=layouts[: len(call.inputs)],
         grad_outputs=layouts[len(call.inputs) :] if call.backward else None,
+        inline=inline,
+        shape=tuple(evidence.expected.shape),
+        elements=checked_elements(evidence, worst, wanders) if inline is not None and worst else (),
+        on_host=list(call.on_host),
         views={n: (call.inputs[n].shape, tuple(call.strides[n]), at) for n, at in call.offsets.items()},
         repeats=dict(call.repeats),
         wanted=list(call.requires_grad),
         arguments=_argument_list(call.template, framework.constants),
         definitions=evidence.source,
-        kind=finding.kind,
+        kind=shown.kind,
         role=worst.role if worst else "output",
         position=int(worst.position) if worst else 0,
         index=tuple(worst.index) if worst else None,
         complex=np.iscomplexobj(evidence.expected),
     )
+    script = render(functions=_needed(framework.functions, render(functions="")))
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{stem}.py"
     with replacing(path) as file:  # Both are written before either takes an old one's place.
         file.write(script.encode())
         file.flush()
-        with replacing(folder / f"{stem}.safetensors") as tensors:
-            tensors.write(safetensors.numpy.save(stored))
+        if inline is None:
+            with replacing(folder / f"{stem}.safetensors") as tensors:
+                tensors.write(safetensors.numpy.save(stored))
     return path
 
 
@@ -108,6 +133,50 @@ def can_import(function: str) -> bool:
     """Whether a script can find the function: not a lambda, a closure or a part of the user's own script."""
     parts = function.split(".")
     return parts[0] != "__main__" and all(part.isidentifier() for part in parts)
+
+
+def _description(finding: Finding, smallest: Finding | None) -> list[str]:
+    """Python reads "coding:" in a file's first two lines as its encoding, so no user's text is there."""
+    if not (smallest and finding.explanation):
+        subject = "a compiled graph" if finding.evidence and finding.evidence.source else "an op"
+        heading = f"One call of {subject}, with the inputs on which it went wrong."
+        return [heading, "", *describe(finding).splitlines()]
+    lines = ["The smallest call that was found to go wrong.", "", *describe(smallest).splitlines()]
+    if own := finding.explanation.own_values:
+        lines += ["", f"The values of {' and '.join(own)} are taken from the run that showed the fault."]
+    if remedies := finding.explanation.goes_away_when:
+        shapes = listing([f"{dtype}{list(shape)}" for shape, dtype in finding.inputs])
+        lines += [
+            "",
+            f"It was first seen for {shapes}. There it goes away when",
+            *(f"- {each}" for each in remedies),
+        ]
+    return [*map(printable, lines)]
+
+
+def _inline(call: OpCall, layouts: list[Layout | None], stored: dict[str, Array]) -> dict[str, str] | None:
+    """Source for the values of each stored argument. None if one does not fit in a script."""
+    sources = {}
+    for number, layout in enumerate(layouts):
+        if layout:
+            name, dtype, *_ = layout
+            source = values_source(stored[name], call.repeats.get(number, number))
+            if source is None or dtype not in _SAFETENSORS_DTYPES:
+                return None
+            sources[name] = source
+    return sources
+
+
+def _needed(functions: str, script: str) -> str:
+    """Those of the framework's definitions that the rest of the script uses, with what they use in turn."""
+    blocks = functions.strip().split("\n\n\n")
+    names = {block: match[1] for block in blocks if (match := re.match(r"(?:def|class) (\w+)", block))}
+    kept = {block for block in blocks if block not in names}
+    while used := {
+        b for b in names.keys() - kept if re.search(rf"(?<![\w.]){names[b]}\(", "\n".join([script, *kept]))
+    }:
+        kept |= used
+    return "\n\n\n".join(block for block in blocks if block in kept) + "\n"
 
 
 def _store_arguments(call: OpCall, stored: dict[str, Array]) -> list[Layout | None]:
@@ -124,7 +193,7 @@ def _store_arguments(call: OpCall, stored: dict[str, Array]) -> list[Layout | No
             layouts.append(None)
             continue
         strides = tuple(strides or (stride // array.itemsize for stride in array.strides))
-        distinct = np.array(array[(*(slice(None if stride else 1) for stride in strides), ...)], order="C")
+        distinct = np.array(distinct_part(array, strides), order="C")
         dtype = name_of(array.dtype)
         stored[name] = distinct if dtype in _SAFETENSORS_DTYPES else distinct.reshape(-1).view(np.uint8)
         layouts.append((name, dtype, array.shape, strides))

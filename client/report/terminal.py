@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from rich.text import Text
 
 from opscope.client.report import wording
+from opscope.client.report.explanation import next_step
 from opscope.client.report.glossary import Glossary
 from opscope.client.report.view import View
 from opscope.hooks.auditing.results import Finding
@@ -23,13 +24,14 @@ def verdict(view: View) -> list[Text]:
     lines: list[Text] = []
     glossary = Glossary()
     new_first = sorted(enumerate(view.findings, 1), key=lambda item: item[1][1])
+    advised = next((finding for _, (finding, _) in new_first if next_step(finding)), None)
     for shown, (number, (finding, known)) in enumerate(new_first[:_MOST]):
         kind = (f"{finding.kind} (known)", "bold yellow") if known else (finding.kind, "bold red")
         heading = _line(f"{number}. ", kind, ": ", (wording.title(finding, with_step=view.has_steps), "bold"))
         if known or shown >= _IN_FULL:
             lines.append(heading + _line("  ", (wording.place(finding), "cyan")))
         else:
-            lines += [heading, *_details(finding, glossary), Text()]
+            lines += [heading, *_details(finding, glossary, finding is advised), Text()]
     if len(new_first) > _MOST:
         lines.append(_line(f"... and {wording.count(len(new_first) - _MOST, 'more finding')}, in the JSON"))
     if view.aside:
@@ -48,8 +50,11 @@ def term_lines(terms: Iterable[tuple[str, str]], indent: str = "") -> Iterator[T
     return (Text(f"{indent}({term}: {meaning})", "dim") for term, meaning in terms)
 
 
-def _details(finding: Finding, glossary: Glossary) -> Iterator[Text]:
-    message, facts = wording.message(finding), wording.facts(finding)
+def _details(finding: Finding, glossary: Glossary, advises: bool) -> Iterator[Text]:
+    message, facts = (
+        wording.message(finding),
+        wording.facts(finding) + (next_step(finding) if advises else []),
+    )
     yield _line("   ", message)
     if finding.file:
         code = wording.source_line(finding)

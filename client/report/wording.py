@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 from pathlib import Path
 
+from opscope.client.report.explanation import explanation_facts
 from opscope.hooks.auditing.results import Finding, Location, Unchecked, Worst
 from opscope.hooks.ops.input_names import with_names
 from opscope.hooks.printable import printable
@@ -104,6 +105,7 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
     if finding.kernels:
         rows.append(("kernel", listing(finding.kernels)))
     rows += [("fixed by", remedy) for remedy in finding.remedies]
+    rows += explanation_facts(finding)
     if len(finding.ranks) > 1:
         rows.append(
             ("ranks", f"{listing([*map(str, finding.ranks)], most=8)}; shown for rank {finding.rank}")

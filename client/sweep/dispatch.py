@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opscope.client.cases.explaining import explained
 from opscope.client.cases.spread import OVERHEAD_SECONDS, spread
 from opscope.client.client import Client
 from opscope.client.errors import OpscopeError, RemoteError, WorkerCrashed
 from opscope.client.future import RequestFuture
-from opscope.client.jobs.audit import revived
+from opscope.client.jobs.revival import revived
 from opscope.client.report import wording
+from opscope.client.report.explanation import explanation_form
+from opscope.client.request import Request
 from opscope.client.sweep.support import Support
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence, Finding
@@ -27,6 +30,8 @@ from opscope.hooks.ops.call import OpCall, Results
 from opscope.worker.cases.case import TIMEOUT_SIGNAL
 from opscope.worker.cases.finding import finding_of
 from opscope.worker.sweep.cell import Cell, DeviceFailed
+
+_EXPLAIN = Request("explain", None)
 
 
 class Arrival(NamedTuple):
@@ -50,19 +55,29 @@ class _Retry:
         self.last = event
 
 
-def dispatch(client: Client, cells: Mapping[Cell, str], timeout: float) -> Iterator[Arrival]:
-    """Gives each cell's result as it arrives. `cells` has the fingerprint of each."""
+def dispatch(
+    client: Client, cells: Mapping[Cell, str], timeout: float, explains: bool = False
+) -> Iterator[Arrival]:
+    """Gives each cell's result as it arrives. `cells` has the fingerprint of each.
+
+    A failure that is to be explained is not shrunk first, since that would hide what it depends on.
+    """
     waiting = deque(cells)
     retries: dict[Cell, _Retry] = {}
 
     def submit(cell: Cell) -> RequestFuture:
         patient = client.options(timeout=OVERHEAD_SECONDS + timeout * max(10, 4 * len(cell.recorded)))
-        return patient.submit_sweep(cell, timeout, retries[cell].note if cell in retries else None)
+        return patient.submit_sweep(
+            cell, timeout, retries[cell].note if cell in retries else None, shrinks=not explains
+        )
 
     for cell, fields, place in spread(client, waiting, submit):
         blank = Support(cell.op, cell.dtype, "unchecked", fingerprint=cells[cell], **place)
         if not isinstance(fields, OpscopeError):
-            yield _arrival(cell, blank, fields, retries.get(cell))
+            finding, call = revived(fields.pop("finding", None)), fields.pop("call", None)
+            found = explained(client, finding, call, place, _EXPLAIN) if finding and explains else [finding]
+            for each in found:
+                yield _arrival(cell, blank, fields, each, retries.get(cell))
         elif not (death := _death(fields, timeout)):
             yield _lost(cell, blank, fields)
         elif cell not in retries:
@@ -74,15 +89,27 @@ def dispatch(client: Client, cells: Mapping[Cell, str], timeout: float) -> Itera
             yield _lost(cell, blank, fields)
 
 
-def _arrival(cell: Cell, blank: Support, fields: dict[str, Any], retry: _Retry | None) -> Arrival:
-    finding, init, lost = revived(fields.pop("finding", None)), fields.pop("init"), fields.pop("lost", False)
+def _arrival(
+    cell: Cell, blank: Support, fields: dict[str, Any], finding: Finding | None, retry: _Retry | None
+) -> Arrival:
+    init, lost = fields.pop("init"), fields.pop("lost", False)
     support = replace(blank, **fields)
     if lost:
         return Arrival(cell, replace(support, fingerprint=""), error=OpscopeError(support.message))
     if finding:
-        lines = [f"{label:8} {text}" for label, text in wording.facts(finding) if label != "tensors"]
+        lines = [
+            f"{label:8} {text}"
+            for label, text in wording.facts(finding)
+            if label not in ("tensors", "smallest")
+        ]
         message = f"{finding.phase}: {wording.message(finding)}"
-        support = replace(support, message="\n".join([message, *lines]))
+        smallest = finding.explanation and finding.explanation.smallest_call
+        support = replace(
+            support,
+            message="\n".join([message, *lines]),
+            case=smallest or support.case,
+            explanation=explanation_form(finding),
+        )
     elif retry and support.status == "pass":
         message = f"every case passed, but only on a second attempt. On the first, {retry.death}"
         support = replace(support, status="unchecked", message=message)

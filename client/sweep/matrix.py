@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
 
+from opscope.client.report.explanation import ADVICE
 from opscope.client.report.glossary import Glossary
 from opscope.client.report.terminal import term_lines
 from opscope.client.report.wording import count
@@ -57,6 +58,8 @@ class Matrix:
             yield Text.assemble((result.status.upper(), _STYLES[result.status]), (title, "bold"))
             yield from (Text(f"      {printable(line)}") for line in result.details)
             yield from term_lines(glossary.of_finding(result.status, "\n".join(result.details), ()), " " * 6)
+        if any(result.lacks_explanation for result in self.failures):
+            yield Text(ADVICE, "dim")
         lost = Counter(result.message for result in self.results if not result.fingerprint)
         for message, cells in lost.most_common(3):
             yield Text(printable(f"{count(cells, 'cell')} unchecked: {message}"), "yellow")

@@ -34,6 +34,7 @@ class Support:
     regressed: bool = False
     """Whether it is unsupported, and passed in the file of `--accept`."""
     repro: str | None = None
+    explanation: dict[str, Any] | None = None
     device: str | None = None
     host: str | None = None
     seconds: float | None = None
@@ -47,6 +48,10 @@ class Support:
     @property
     def is_new_failure(self) -> bool:
         return self.regressed or (self.status in FAILURES and not self.known)
+
+    @property
+    def lacks_explanation(self) -> bool:
+        return self.status == "wrong" and not self.explanation
 
     @property
     def details(self) -> list[str]:

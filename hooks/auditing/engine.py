@@ -17,6 +17,7 @@ from opscope.hooks.auditing.quick.sink import QuickSink
 from opscope.hooks.auditing.ranks.sink import RankSink
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.saved_inputs import SavedInputs
+from opscope.hooks.auditing.suspects import Suspects
 from opscope.hooks.auditing.unsupported import watching_unsupported
 from opscope.hooks.frameworks.tensors import tensors_of
 from opscope.hooks.ops.arguments import leaves
@@ -46,10 +47,12 @@ def auditing(
     bypass: Sequence[str] = (),
     *,
     quick: bool = False,
+    suspects: Suspects | None = None,
 ) -> Iterator[Run]:
     """Judges each op that this thread runs inside the block. The last update comes as it ends, by any way."""
     saved_inputs, log, pid = SavedInputs(_memory_budget()), FindingsLog(emit), os.getpid()
     sink = (QuickSink if quick else RankSink)(log, saved_inputs, references, filters.phases)
+    sink.suspects = suspects
     run = Run(devices=sink.devices)
     if filters.keeps_phase(BACKWARD):  # A backward record is judged from its forward one's inputs.
         filters = replace(filters, phases=None)

@@ -52,6 +52,8 @@ class Forward:
     """What judges it in place of a replay."""
     used: bool = False
     """Whether it has had a backward pass."""
+    function: Callable[..., Any] | None = None
+    """A custom op's own, if its findings are to be explained."""
     kind: Hashable = None
     """In a quick audit, what it shares with its repeats."""
 

@@ -141,6 +141,35 @@ class Finding(Location):
     """In an audit, all the ranks that have the fault."""
     also_in: tuple[Verdict, ...] = field(default=(), repr=False)
     """More records that the page marks: the other ranks', or the one at which a comparison noticed it."""
+    explanation: Explanation | None = None
+    """Under `--explain`, for the fault of one op's kernel."""
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    """What rerunning a finding's call on its device has shown."""
+
+    smallest_shapes: tuple[tuple[int, ...], ...]
+    """Those of the inputs of the smallest call that was seen to fail."""
+    smallest_call: str = ""
+    own_values: tuple[str, ...] = ()
+    """The tensors of that call that still hold values of the run. The others' are made up."""
+    goes_away_when: tuple[str, ...] = ()
+    stays_when: tuple[str, ...] = ()
+    """Changes to the finding's own call, each tried alone: those that mended it, and those that did not."""
+    pattern: str = ""
+    """Where the wrong elements lie, if there is an order to that."""
+    runs: int = 0
+    wrong_runs: int = 0
+    same_bits: bool = False
+    """These three are of the finding's own call, made again by itself."""
+    notes: tuple[str, ...] = ()
+    smallest: Finding | None = field(default=None, repr=False, compare=False)
+    """That of the smallest call, for its repro."""
+
+    @classmethod
+    def blank(cls, finding: Finding) -> Explanation:
+        return cls(tuple(shape for shape, _ in finding.inputs))
 
 
 @dataclass(slots=True)

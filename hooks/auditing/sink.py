@@ -15,11 +15,12 @@ from typing import Any
 from opscope.hooks.auditing.compiled.regions import Regions, TwinCheck
 from opscope.hooks.auditing.findings_log import FindingsLog
 from opscope.hooks.auditing.gaps import BYPASSED, EARLIER_STEP, WHOLE_MODULE
-from opscope.hooks.auditing.judgement import Extent
+from opscope.hooks.auditing.judgement import Extent, Fault
 from opscope.hooks.auditing.opinions.selection import Selection
 from opscope.hooks.auditing.record_check import Forward, RecordCheck, Twin, call_of, shapes_of
-from opscope.hooks.auditing.results import Verdict
+from opscope.hooks.auditing.results import Finding, Verdict
 from opscope.hooks.auditing.saved_inputs import SavedInputs
+from opscope.hooks.auditing.suspects import Suspects
 from opscope.hooks.auditing.tracking.corruption import CORRUPTED, Corruption, corruption_explains
 from opscope.hooks.auditing.tracking.latent_loss import PrecisionLoss, PrecisionLosses
 from opscope.hooks.auditing.tracking.nonfinite import Nonfinite, Taint
@@ -61,6 +62,8 @@ class AuditSink(Sink):
         """The keys that have named no op so far."""
         self.devices: set[str] = set()
         """Where ops ran."""
+        self.suspects: Suspects | None = None
+        """Set if the findings are to be explained."""
 
     def describe(self, header: Mapping[str, Any]) -> None:
         self._log.module_types(header["module_types"])
@@ -122,6 +125,8 @@ class AuditSink(Sink):
             call, traits, reference, shapes_of(record.inputs), self._nonfinite.taint_of(record.inputs)
         )
         forward.twin = self._twin
+        if self.suspects is not None:
+            self.suspects.note(record, live, forward)
         if isinstance(live.function, RegionCall):
             forward.region, self._twin = live.function, None
         elif forward.twin and reference:
@@ -186,7 +191,7 @@ class AuditSink(Sink):
         # A float16 backward may overflow on its way, and a gradient scaler may be there for it.
         scalable = record.phase == BACKWARD and "float16" in forward.call.output_dtypes
         if (fault := judgement.fault) and not (scalable and fault.kind == "nonfinite"):
-            number = self._log.fold(op, verdict, partial(check.finding, fault))
+            number = self._log.fold(op, verdict, partial(self._finding, check, fault, forward))
             if forward.twin:
                 forward.twin.wrong_op = number
             self._nonfinite.disown(record)
@@ -198,6 +203,10 @@ class AuditSink(Sink):
         self._losses.follow(record, forward.traits, loss)
         saved = forward.taint if record.phase == BACKWARD else Taint()
         self._nonfinite.follow(record, forward.traits, saved, verdict, check.nonfinite)
+
+    def _finding(self, check: RecordCheck, fault: Fault, forward: Forward) -> Finding:
+        finding = check.finding(fault)
+        return finding if self.suspects is None else self.suspects.add(finding, check.call, forward)
 
     def _note_precision(self, record: Record, traits: Traits) -> None:
         if dtype := record.precision.get("autocast"):

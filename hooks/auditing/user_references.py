@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from opscope.hooks.ops.call import OpCall
 from opscope.hooks.ops.record import Record
 
 References = Mapping[str, Callable[..., Any] | str]
@@ -22,7 +23,7 @@ def check_references(references: References) -> None:
             )
 
 
-def key_for(record: Record, keys: Collection[str]) -> str | None:
+def key_for(record: Record | OpCall, keys: Collection[str]) -> str | None:
     """The key that names the record's op. `namespace::name` is more exact than `name`, and wins."""
     function = f".{record.function}."
     exact = [key for key in keys if "::" in key and f".{key.replace('::', '.')}." in function]

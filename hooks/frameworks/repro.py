@@ -16,13 +16,17 @@ class Repro(Part):
     module: ClassVar[str] = "repro"
 
     imports: str
-    """Lines that import the framework, and `load_file` from the module of safetensors that suits it."""
+    """Lines that import the framework."""
+    safetensors: str
+    """The module of safetensors whose `load_file` suits it."""
     functions: str
-    """Source that may use `np`, `pkgutil` and `DEVICE`, and defines:
+    """Source that may use `np`, `pkgutil` and `DEVICE`. A script gets those of these that it calls:
 
     - `find(name)`: the callable that a record's `function` names.
     - `tensor(stored, dtype, shape, strides)`: a tensor on the device. `stored` came from `load_file`, and
       has the elements in row-major order, perhaps as bytes. An axis of stride 0 is stored with length 1.
+    - `stored(values, dtype)`: what `load_file` would give for a list or an array of values.
+    - `switch(name, value)`, `on_host(tensor)`: only where the framework has `Switches`.
     - `view(memory, shape, strides, offset)`: a view of a flat tensor. Only where the framework is swept.
     - `as_numpy(tensor)`: its elements, in a dtype that NumPy has and that holds them exactly.
     - `forward(op, inputs, precision)`: the tensors that `op(inputs)` returns, as a flat list.

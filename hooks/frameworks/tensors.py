@@ -53,6 +53,10 @@ class Tensors(Part, ABC):
     def is_tensor(self, value: object) -> bool:
         return issubclass(type(value), self.types)
 
+    def offset_of(self, tensor: Any) -> int:
+        """How many elements of its storage come before its first."""
+        return 0
+
     def is_plain(self, tensor: Any) -> bool:
         """Whether `from_numpy(to_numpy(tensor))` loses nothing but the device."""
         return True

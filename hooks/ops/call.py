@@ -51,6 +51,10 @@ class OpCall:
     """Those of `inputs` and `grad_outputs` on the device, in elements. Empty if they are the arrays' own."""
     offsets: Mapping[int, int] = field(default_factory=dict)
     """For inputs that are set among guard bytes, by position: how many elements of those come first."""
+    on_host: tuple[int, ...] = ()
+    """The inputs that stay on the host though the call is a device's, such as a scalar."""
+    switches: Mapping[str, bool | int] = field(default_factory=dict)
+    """The framework's switches, as `Switches.read` gave them. These two are known only under `--explain`."""
     device: str = "cpu"
     """The kind of device that it ran on, such as `cuda`."""
     custom: bool = False

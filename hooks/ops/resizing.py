@@ -27,9 +27,16 @@ def dimension_of(
     call: OpCall, position: int, axis: int, length: int, is_valid: Callable[[OpCall], bool]
 ) -> Dimension | None:
     """The likeliest dimension with this axis that can be given `length`. No op says which, so it is tried."""
+    return next(dimensions_of(call, position, axis, length, is_valid), None)
+
+
+def dimensions_of(
+    call: OpCall, position: int, axis: int, length: int, is_valid: Callable[[OpCall], bool]
+) -> Iterator[Dimension]:
+    """All of them. Two axes may have one length by chance, and then each can change without the other."""
     indices = np.arange(length) % call.inputs[position].shape[axis]
     guesses = itertools.islice(_guesses(call, position, axis), _MOST_GUESSES)
-    return next((guess for guess in guesses if is_valid(resized(call, guess, indices))), None)
+    return (guess for guess in guesses if is_valid(resized(call, guess, indices)))
 
 
 def resized(call: OpCall, dimension: Dimension, indices: Array) -> OpCall:
@@ -42,7 +49,7 @@ def resized(call: OpCall, dimension: Dimension, indices: Array) -> OpCall:
         position, axis = dimension.axes[0]
         template = _with_length(template, call.inputs[position].shape[axis], len(indices))
     strides = [
-        _restrided(old.shape, steps, new.shape)
+        restrided(old.shape, steps, new.shape)
         for old, steps, new in zip(call.inputs, call.strides, inputs, strict=False)
     ]
     return replace(call, inputs=inputs, template=template, strides=strides)
@@ -77,7 +84,7 @@ def _with_length(template: Any, old: int, new: int) -> Any:
     return tuple(map(changed, args)), {name: changed(value) for name, value in kwargs.items()}
 
 
-def _restrided(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> tuple[int, ...]:
+def restrided(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> tuple[int, ...]:
     """Strides for `new_shape` with the same order of axes, the same gaps and the same broadcast axes."""
     result, old_span, new_span = [0] * len(shape), 1, 1
     for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis], -axis)):

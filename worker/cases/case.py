@@ -98,6 +98,8 @@ class Options:
     """Whether a failure's tensors are wanted, for a repro."""
     timeout: float = field(default=0, repr=False)
     """Seconds for each call. A request's own timeout would count the import of the framework too."""
+    explain: bool = field(default=False, repr=False)
+    """Whether a failure is to be explained, which needs its tensors too."""
 
 
 def dtype_named(text: str) -> str | None:

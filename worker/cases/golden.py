@@ -60,6 +60,10 @@ class Golden:
             raise BadCase("golden_api", problem)
         return replace(judgement, fault=judgement.fault and _on_device(judgement.fault, call, got, compared))
 
+    def replay(self, call: OpCall) -> None:
+        """Runs the reference alone, for a forward call. Raises `NoReference`."""
+        REFERENCE.replay(self._replay_of(call), self._callable(len(call.output_dtypes)))
+
     def _replay_of(self, call: OpCall) -> OpCall:
         """The call that the reference makes. It returns its results wherever it can."""
         kernel = self._kernel

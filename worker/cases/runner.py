@@ -29,8 +29,8 @@ Run = Callable[[OpCall], tuple[OpCall, Results]]
 
 
 class _Failed(Exception):
-    def __init__(self, finding: Finding) -> None:
-        self.finding = finding
+    def __init__(self, finding: Finding, call: OpCall | None = None) -> None:
+        self.finding, self.call = finding, call
 
 
 class CaseRunner:
@@ -41,7 +41,7 @@ class CaseRunner:
         self._kernel = Kernel(case, device)
         self._kernel.check_chip()
         judged = case.reference != NO_REFERENCE
-        self._golden = Golden(case, self._kernel, options.evidence) if judged else None
+        self._golden = Golden(case, self._kernel, options.evidence or options.explain) if judged else None
         self._notes: list[str] = [] if judged else ["unchecked: it ran, and golden_api is `disable`"]
         if cube_math is not None:
             self._notes.append(f"{CUBE_MATH} was not applied")
@@ -54,7 +54,9 @@ class CaseRunner:
             if self._options.backward and (self._scores or not self._golden):
                 self._check_backward(call)
         except _Failed as failed:
-            return {"status": "fail", "finding": failed.finding, "score": failed.finding.excess}
+            fields = {"status": "fail", "finding": failed.finding, "score": failed.finding.excess}
+            lacks_call = self._options.explain and not failed.finding.evidence
+            return {**fields, "call": failed.call} if lacks_call else fields
         checked = FORWARD in self._scores
         return {
             "status": "skip" if self._golden and not checked else "pass",
@@ -98,7 +100,7 @@ class CaseRunner:
             return
         judgement = self._golden.judge(call, got)
         if judgement.fault:
-            raise _Failed(finding_of(call, got, judgement.fault, when))
+            raise _Failed(finding_of(call, got, judgement.fault, when), call)
         if judgement.score is not None:
             self._scores[call.phase] = judgement.score
         elif not when:

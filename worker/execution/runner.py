@@ -40,6 +40,7 @@ class Runner:
         self._init = init and os.path.abspath(init)
         self.stored: dict[int, dict[int, Any]] = {}
         """For each client that has been served, the values that it has `put`, by key."""
+        self._kept: dict[int, dict[str, Any]] = {}
         self._output = OutputCapture(scratch) if isolated else None
         self.log = self._output.log if self._output else sys.stderr
         """The stderr that the process started with."""
@@ -101,6 +102,7 @@ class Runner:
     def forget(self, client: int) -> None:
         """Frees the values and the modules of a client that has left."""
         self.stored.pop(client, None)
+        self._kept.pop(client, None)
         self._environment.forget(client)
 
     def poisoned(self) -> bool:
@@ -143,6 +145,7 @@ class Runner:
             emit=lambda value: request_io.emit(encode(value, "event")),
             stream=request_io.stream,
             init=self._init,
+            kept=self._kept.setdefault(client, {}),
         )
         return _job_kind(kind)(job)
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from opscope.worker.call import Call
+
+SENDING_SECONDS = 0.005
+"""An event leaves on another thread, which a crash would end. A job that may crash next waits this long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,3 +38,5 @@ class Job:
     """
     init: str | None = None
     """The file that this worker ran before its first request."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """What this client's earlier jobs have left in this process. It is freed when the client leaves."""

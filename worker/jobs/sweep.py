@@ -12,13 +12,10 @@ import numpy as np
 
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.ops.call import OpCall
-from opscope.worker.jobs.base import Job
+from opscope.worker.jobs.base import SENDING_SECONDS, Job
 from opscope.worker.sweep.cell import FRAMEWORK
 from opscope.worker.sweep.checker import Checker
 from opscope.worker.sweep.runner import CellRunner
-
-_SENDING_SECONDS = 0.005
-"""A message leaves on another thread, which a crash would end."""
 
 
 def run(job: Job) -> dict[str, Any]:
@@ -31,9 +28,12 @@ def run(job: Job) -> dict[str, Any]:
         checker = Checker(
             job.local_device, job.settings["timeout"], partial(_announce, job) if announces else None
         )
-        return {**CellRunner(cell, checker, shrinks=not announces).run(), "init": job.init}
+        return {
+            **CellRunner(cell, checker, shrinks=job.settings["shrinks"] and not announces).run(),
+            "init": job.init,
+        }
 
 
 def _announce(job: Job, call: OpCall, on_device: bool) -> None:
     job.emit({"call": call, "on_device": on_device, "init": job.init})
-    time.sleep(_SENDING_SECONDS)
+    time.sleep(SENDING_SECONDS)

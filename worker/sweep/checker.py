@@ -87,7 +87,7 @@ class Checker:
             yield _refused(call, ran)
 
     def _judged(self, case: Case, ran: DeviceCall, host: DeviceCall | None) -> Outcome:
-        fault = ran.stray_write() or (host and _other_dtype(ran.call, host.call))
+        fault = ran.stray_write() or (host and other_dtype(ran.call.output_dtypes, host.call.output_dtypes))
         if not fault:
             if not ran.results.outputs:
                 return Outcome("unchecked", ran.call, "it returns no tensor")
@@ -138,9 +138,9 @@ def _first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0][:_LONGEST_ERROR]
 
 
-def _other_dtype(call: OpCall, on_host: OpCall) -> Fault | None:
+def other_dtype(on_device: list[str], on_host: list[str]) -> Fault | None:
     """Later outputs are statistics and indices, whose dtypes differ among PyTorch's own devices."""
-    got, expected = call.output_dtypes[:1], on_host.output_dtypes[:1]
+    got, expected = on_device[:1], on_host[:1]
     if got and expected and got != expected:
         return Fault("wrong", f"output 0 is {got[0]}, and {expected[0]} on the host")
     return None

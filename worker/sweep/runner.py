@@ -39,7 +39,7 @@ class CellRunner:
         self._is_tested = False  # A random op may pass every case with too few draws to show its law.
 
     def run(self) -> dict[str, Any]:
-        """The fields of a result. A `wrong` one has a `finding` too."""
+        """The fields of a result. A `wrong` one has a `finding`, and a `call` if that has no evidence."""
         if self._cell.recorded:
             for recorded in self._cell.recorded:
                 self._run([Case(self._with_inputs(recorded))])
@@ -76,7 +76,8 @@ class CellRunner:
             case, outcome = self._first["wrong"]
             if self._shrinks:
                 outcome = self._smallest(case, outcome)
-            return {**_described(case, outcome), "finding": outcome.finding}
+            call = None if outcome.finding and outcome.finding.evidence else outcome.call
+            return {**_described(case, outcome), "finding": outcome.finding, "call": call}
         rest = f"; {counts['pass']:,} of {counts.total():,} cases pass" if counts["pass"] else ""
         if lost := [gap for gap in self._gaps if REFERENCE_LOST in gap]:
             return {"status": "unchecked", "message": lost[0] + rest, "lost": True}

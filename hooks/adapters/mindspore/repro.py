@@ -4,10 +4,10 @@ from opscope.hooks.frameworks.repro import Repro
 
 ADAPTER = Repro(
     imports="""\
-import ml_dtypes  # Before safetensors, which needs it for bfloat16.
+import ml_dtypes  # Teaches NumPy and safetensors the name bfloat16.
 import mindspore as ms
-from safetensors.numpy import load_file
 """,
+    safetensors="numpy",
     functions="""\
 ms.set_device({"cpu": "CPU", "cuda": "GPU", "npu": "Ascend"}.get(DEVICE, DEVICE))
 
@@ -19,6 +19,10 @@ def find(name):
     if isinstance(found, type):  # A primitive, whose constructor's arguments are those given by name.
         return lambda *args, **settings: found(**settings)(*args)
     return found
+
+
+def stored(values, dtype):
+    return np.asarray(values).astype(dtype)
 
 
 def tensor(stored, dtype, shape, strides):

@@ -4,15 +4,18 @@ from opscope.hooks.frameworks.repro import Repro
 
 ADAPTER = Repro(
     imports="""\
-from safetensors.numpy import load_file
-
 try:
     import ml_dtypes  # Teaches NumPy the names bfloat16 and float8.
 except ImportError:
     pass
 """,
+    safetensors="numpy",
     functions="""\
 find = pkgutil.resolve_name
+
+
+def stored(values, dtype):
+    return np.asarray(values).astype(dtype)
 
 
 def tensor(stored, dtype, shape, strides):

@@ -3,14 +3,27 @@
 from opscope.hooks.frameworks.repro import Repro
 
 ADAPTER = Repro(
-    imports="""\
-import torch
-from safetensors.torch import load_file
-""",
+    imports="import torch",
+    safetensors="torch",
     functions="""\
 def find(name):
     found = pkgutil.resolve_name(name)
     return found if callable(found) else found.__get__  # A property, such as Tensor.T.
+
+
+def switch(name, value):
+    owner, _, attribute = name.rpartition(".")
+    owner = pkgutil.resolve_name(owner)
+    setter = getattr(owner, attribute)
+    setter(value) if callable(setter) else setattr(owner, attribute, value)
+
+
+def stored(values, dtype):
+    return torch.tensor(np.asarray(values)).to(getattr(torch, dtype))
+
+
+def on_host(value):
+    return value.cpu()
 
 
 def tensor(stored, dtype, shape, strides):

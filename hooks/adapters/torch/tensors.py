@@ -51,6 +51,9 @@ class TorchTensors(Tensors):
         device = "cpu" if tensor.is_cpu else str(tensor.device)
         return TensorEntry(shape, strides, name_of_constant(tensor.dtype), device, tensor.requires_grad)
 
+    def offset_of(self, tensor: Any) -> int:
+        return int(tensor.storage_offset()) if type(tensor) in STOCK_TYPES and _has_values(tensor) else 0
+
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         # A capture must not record the conversion as the user's ops.
         with torch._C.DisableTorchFunction():

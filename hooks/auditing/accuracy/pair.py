@@ -20,7 +20,7 @@ from opscope.hooks.tensors.layout import memory_order
 _SAMPLE = 4096
 _SHORTEST_ROW = 32
 _BLOCK = 1 << 15  # Elements. A few float64 arrays of this size stay in a core's cache.
-_NAMES = {
+NAMES = {
     "output": "output {}",
     "changed": "input {} after the call",
     "grad_input": "the gradient of input {}",
@@ -42,7 +42,7 @@ class Pair:
 
     @property
     def name(self) -> str:
-        return _NAMES[self.role].format(self.position)
+        return NAMES[self.role].format(self.position)
 
     def counterpart(self, results: Results) -> Array | None:
         """The same tensor from another replay."""

@@ -20,12 +20,12 @@ from opscope.hooks.frameworks.tensors import Tensors
 from opscope.hooks.ops.arguments import Constant, fill, leaves
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.tensors.dtypes import name_of
-from opscope.hooks.tensors.guards import guarded, view_of
+from opscope.hooks.tensors.guards import bare, guarded, view_of
 
 _functions: dict[str, Callable[..., Any]] = {}
 
 
-def _function_of(call: OpCall) -> Callable[..., Any]:
+def function_of(call: OpCall) -> Callable[..., Any]:
     """Finding one by its name costs more than calling it."""
     if call.function not in _functions:
         _functions[call.function] = adapter(call.framework, Replayer).resolve(call)
@@ -35,12 +35,23 @@ def _function_of(call: OpCall) -> Callable[..., Any]:
 class DeviceCall:
     """Runs once. Afterwards `call` has what the judge must know of that run."""
 
-    def __init__(self, call: OpCall, device: str) -> None:
-        call = replace(call, offsets=dict.fromkeys(range(len(call.inputs)), 0) | dict(call.offsets))
-        self.call, self._device = call, device
+    def __init__(
+        self,
+        call: OpCall,
+        device: str,
+        function: Callable[..., Any] | None = None,
+        *,
+        guards_all: bool = True,
+    ) -> None:
+        """Without `guards_all`, only the inputs that have an offset lie among guard bytes."""
+        if guards_all:
+            call = replace(call, offsets=dict.fromkeys(range(len(call.inputs)), 0) | dict(call.offsets))
+        self.call, self._device, self._function, self._guards_all = call, device, function, guards_all
         self._tensors, self._caller = adapter(call.framework, Tensors), adapter(call.framework, Caller)
         self._before = [
             guarded(array, call.strides[n], call.offsets[n], n in call.changes)
+            if n in call.offsets
+            else bare(array, call.strides[n])
             for n, array in enumerate(call.inputs)
         ]
         self._memories: list[Any] = []
@@ -75,7 +86,7 @@ class DeviceCall:
             if after.tobytes() == before.tobytes():
                 continue
             inside = np.zeros(before.size, bool)
-            layout = call.inputs[position].shape, call.strides[position], call.offsets[position]
+            layout = call.inputs[position].shape, call.strides[position], call.offsets.get(position, 0)
             view_of(inside, *layout)[...] = True
             writable = inside & (position in call.changes)
             stray = (after.view(np.uint8) != before.view(np.uint8)).reshape(before.size, -1).any(
@@ -100,8 +111,9 @@ class DeviceCall:
 
     def _forward(self, inputs: list[Any]) -> list[Any]:
         call = self.call
+        inputs = [inputs[call.repeats.get(position, position)] for position in range(len(inputs))]
         args, kwargs = fill(call.template, inputs, self._resolve)
-        returned = _function_of(call)(*args, **kwargs)
+        returned = (self._function or function_of(call))(*args, **kwargs)
         outputs = [leaf for leaf in leaves(returned) if self._tensors.is_tensor(leaf)]
         self._outputs = outputs or [inputs[position] for position in call.changes]
         return self._outputs
@@ -112,7 +124,7 @@ class DeviceCall:
             self._before[position], "cpu" if stays_on_host(call, position) else self._device
         )
         self._memories.append(memory)
-        shape, offset = call.inputs[position].shape, call.offsets[position]
+        shape, offset = call.inputs[position].shape, call.offsets.get(position, 0)
         return self._caller.view(memory, shape, call.strides[position], offset)
 
     def _gradient(self, position: int, _: Any) -> Any:
@@ -121,8 +133,8 @@ class DeviceCall:
         if gradient is None or strides is None:
             raise NoReference(UNREADABLE)
         self._weighed.add(position)
-        memory = self._placed(guarded(gradient, strides, 0, False), self._device)
-        return self._caller.view(memory, gradient.shape, strides, 0)
+        memory = guarded(gradient, strides, 0, False) if self._guards_all else bare(gradient, strides)
+        return self._caller.view(self._placed(memory, self._device), gradient.shape, strides, 0)
 
     def _placed(self, memory: Array, device: str) -> Any:
         placed = self._tensors.place(self._tensors.from_numpy(memory.copy()), device)

@@ -9,7 +9,7 @@ import numpy as np
 
 from opscope.hooks.auditing.trials.preconditions import values_may_change
 from opscope.hooks.ops.call import Array, OpCall
-from opscope.hooks.tensors.guards import contiguous_strides
+from opscope.hooks.tensors.guards import contiguous_strides, distinct_part
 
 Strides = tuple[int, ...]
 Layout = Callable[[tuple[int, ...]], Strides | None]
@@ -81,8 +81,7 @@ def laid_out(call: OpCall, positions: Collection[int], layout: Layout, offset: i
 
 def as_seen_through(array: Array, strides: Strides) -> Array:
     """`array` with its first slice repeated along each axis of stride 0."""
-    first = array[(*(slice(None if stride else 1) for stride in strides), ...)]
-    return np.array(np.broadcast_to(first, array.shape), order="C")
+    return np.array(np.broadcast_to(distinct_part(array, strides), array.shape), order="C")
 
 
 def _in_order(shape: tuple[int, ...], order: list[int]) -> Strides:

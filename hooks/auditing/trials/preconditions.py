@@ -41,4 +41,4 @@ def slices_may_repeat(call: OpCall, position: int, axis: int) -> bool:
 
 
 def stays_on_host(call: OpCall, position: int) -> bool:
-    return call.op == "tensor_split" and position == 1
+    return position in call.on_host or (call.op == "tensor_split" and position == 1)

@@ -2,44 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from opscope.hooks.ops.call import OpCall
-from opscope.hooks.ops.resizing import Dimension, dimension_of, resized
+from opscope.hooks.ops.resizing import Dimension, dimension_of, dimensions_of, resized
 from opscope.hooks.tensors.guards import contiguous_strides
 
 F = TypeVar("F")
 
 _MOST_TRIALS = 120
+_OTHER_DIMENSIONS = 3
+_SHORT_LENGTHS = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257)
 
 
 def shrink(
-    call: OpCall, failure: F, fails: Callable[[OpCall], F | None], is_valid: Callable[[OpCall], bool]
+    call: OpCall,
+    failure: F,
+    fails: Callable[[OpCall], F | None],
+    is_valid: Callable[[OpCall], bool],
+    *,
+    thorough: bool = False,
 ) -> tuple[OpCall, F]:
     """The smallest call that was found to fail, and its failure.
 
     `fails` runs a call, and gives its failure or None. `is_valid` says whether the op accepts a call at all.
     Only inputs are changed, so to check a backward pass `fails` makes gradients that fit the outputs.
+    `thorough` also tries short lengths that bisection would pass over, and leaves it to `fails` to stop.
     """
-    search = _Search(call, failure, fails)
+    search = _Search(call, failure, fails, thorough)
     for position in range(len(call.strides)):
         search.simplify_layout(position)
     axes = [(position, axis) for position, array in enumerate(call.inputs) for axis in range(array.ndim)]
     for position, axis in sorted(axes, key=lambda each: -call.inputs[each[0]].shape[each[1]]):
         length = search.call.inputs[position].shape[axis]
-        if length > 1 and (dimension := dimension_of(search.call, position, axis, length - 1, is_valid)):
+        for dimension in _dimensions(search.call, position, axis, is_valid, thorough) if length > 1 else ():
             search.shorten(dimension, length)
+            if search.call.inputs[position].shape[axis] < length:
+                break
     return search.call, search.failure
 
 
+def _dimensions(
+    call: OpCall, position: int, axis: int, is_valid: Callable[[OpCall], bool], thorough: bool
+) -> Iterator[Dimension]:
+    length = call.inputs[position].shape[axis]
+    shorter = dict.fromkeys((length - 1, length // 2))  # It may have to stay even.
+    likeliest = next(filter(None, (dimension_of(call, position, axis, n, is_valid) for n in shorter)), None)
+    if likeliest:
+        yield likeliest
+    if likeliest and thorough and len(likeliest.axes) > 1:
+        # They are tried longer, since an axis of length 1 would be broadcast.
+        others = (
+            each for each in dimensions_of(call, position, axis, length + 1, is_valid) if each != likeliest
+        )
+        yield from itertools.islice(others, _OTHER_DIMENSIONS)
+
+
 class _Search(Generic[F]):
-    def __init__(self, call: OpCall, failure: F, fails: Callable[[OpCall], F | None]) -> None:
+    def __init__(self, call: OpCall, failure: F, fails: Callable[[OpCall], F | None], thorough: bool) -> None:
         self.call, self.failure = call, failure
-        self._fails = fails
+        self._fails, self._thorough = fails, thorough
         self._trials = 0
 
     def simplify_layout(self, position: int) -> None:
@@ -52,6 +79,8 @@ class _Search(Generic[F]):
 
     def shorten(self, dimension: Dimension, length: int) -> None:
         """Halving finds an element that matters. Bisecting the rest finds a length that does."""
+        short = (each for each in _SHORT_LENGTHS if self._thorough and each < length)
+        length = next((each for each in short if self._keep(dimension, 0, each)), length)
         while length > 1:
             half = length // 2
             if self._keep(dimension, 0, half):
@@ -73,7 +102,7 @@ class _Search(Generic[F]):
 
     def _take(self, call: OpCall) -> bool:
         self._trials += 1
-        failure = self._fails(call) if self._trials <= _MOST_TRIALS else None
+        failure = self._fails(call) if self._thorough or self._trials <= _MOST_TRIALS else None
         if failure is not None:
             self.call, self.failure = call, failure
         return failure is not None

@@ -25,6 +25,7 @@ def test_the_verdict_gives_all_that_is_needed_to_act(report_of, finding):
         "   worst    output 0 at [1, 3]: got 1.0000002, expected 1.0000001",
         "   error    1,234 times its allowance",
         "   repeats  1: gelu.2.forward in blocks.2",
+        "   next     --explain reruns a wrong call, to find what mends it and its smallest form",
         "   (wrong: further from the true result than rounding explains)",
         "   (allowance: the error that correct rounding explains, for these inputs and this dtype)",
         "   (replay: the op run again in float64 on the host, from the same inputs)",
