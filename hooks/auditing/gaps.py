@@ -17,6 +17,7 @@ RANDOM_INSIDE = "it draws random numbers as it computes"
 UNUSED_RANDOM = "random, and never used"
 WHOLE_MODULE = "module with no reference"
 NOT_EAGER = "its graph fails when it is run eagerly"
+NO_WIDE_GRAPH = "its graph fails in float64"
 UNTRACED = "its gradients could not be told apart"
 ILL_CONDITIONED = "rounding alone can make its graph fail"
 BYPASSED = "bypassed"
@@ -33,7 +34,9 @@ LOST = frozenset({INPUTS_LOST, REFERENCE_LOST})
 """The record could have been judged, and opscope failed to."""
 
 _GIVE_A_REFERENCE = "Name a plain version with --reference OP=MODULE:FUNCTION, or references={OP: function}"
+_RUN_EAGERLY = "Set TORCH_COMPILE_DISABLE=1 to audit its ops as eager code"
 ADVICE = {
+    **dict.fromkeys((NOT_EAGER, NO_WIDE_GRAPH, UNTRACED, ILL_CONDITIONED), _RUN_EAGERLY),
     OPAQUE: _GIVE_A_REFERENCE,
     NO_KERNEL: _GIVE_A_REFERENCE,
     NOT_REPEATABLE: _GIVE_A_REFERENCE,

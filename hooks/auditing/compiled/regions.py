@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from opscope.hooks.auditing.accuracy.criteria import HIGHEST_SCORE
 from opscope.hooks.auditing.compiled.search import Diagnosis, Search, first_line, judged, suspects_alone
 from opscope.hooks.auditing.findings_log import FindingsLog
-from opscope.hooks.auditing.gaps import NOT_EAGER, UNTRACED
+from opscope.hooks.auditing.gaps import NO_WIDE_GRAPH, NOT_EAGER, UNTRACED
 from opscope.hooks.auditing.judgement import Fault, Judgement
 from opscope.hooks.auditing.record_check import Forward, RecordCheck, Twin
 from opscope.hooks.auditing.results import Evidence, Finding, Verdict, source_around
 from opscope.hooks.auditing.saved_inputs import SavedInputs
 from opscope.hooks.frameworks.graphs import Execution, Node, RegionCall
-from opscope.hooks.frameworks.replayer import NoReference
+from opscope.hooks.frameworks.replayer import REFERENCE_FAILED, NoReference
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.op import TRACED_FUNCTION
 from opscope.hooks.ops.record import BACKWARD, FORWARD, Record
@@ -50,7 +50,8 @@ class RegionCheck(RecordCheck):
         except Exception as error:  # The program goes on, as it would have.
             raise NoReference(NOT_EAGER, first_line(error)) from error
         self.doubt = execution.doubt
-        return judged(execution)
+        judgement = judged(execution)
+        return replace(judgement, reason=NO_WIDE_GRAPH) if judgement.reason == REFERENCE_FAILED else judgement
 
     def _execution(self) -> Execution:
         record, region, got = self._record, self._forward.region, self._got
@@ -207,21 +208,22 @@ def _finding(check: RegionCheck, fault: Fault, found: Diagnosis) -> Finding:
             outputs=_shapes(execution.got.outputs),
             worst=fault.worst,
             excess=fault.excess,
-            kernels=tuple(execution.kernels),
+            kernels=tuple(dict.fromkeys(execution.kernels)),
             evidence=evidence
             and replace(evidence, call=call.mapped(lambda array: array.copy("K")), source=source),
         )
         ops = list(dict.fromkeys(node.op for node in found.nodes))
         subject = f"with only {', '.join(ops[:4])}{' and more' if len(ops) > 4 else ''} compiled"
     message = "; ".join(filter(None, (f"{subject}, {fault.message}", found.remark)))
-    return _placed(replace(finding, message=message), found.nodes, is_narrowed=bool(found.smallest))
+    of_values = not (trial and trial.execution.mismatch)
+    return _placed(replace(finding, message=message), found.nodes, bool(trial), of_values)
 
 
-def _placed(finding: Finding, nodes: Sequence[Node], is_narrowed: bool) -> Finding:
-    """At the last of the nodes that computes, since no node after it is needed to show the fault."""
+def _placed(finding: Finding, nodes: Sequence[Node], is_narrowed: bool, of_values: bool = True) -> Finding:
+    """At the last node that is needed to show the fault. For wrong values, at the last that computes."""
     if not nodes:
         return finding
-    last = max(reversed(nodes), key=lambda node: (bool(node.site.file), node.kind is not None))
+    last = max(reversed(nodes), key=lambda node: (bool(node.site.file), of_values and node.kind is not None))
     site = last.site
     if is_narrowed or len(nodes) == 1:
         finding = replace(finding, op=last.op, module=site.module, module_type=site.module_type)

@@ -157,7 +157,7 @@ class Signature(NamedTuple):
             return f"{result} shares memory with {other}, and does not in eager execution"
         for result, other in eager.shared.keys() - self.shared.keys():
             if other.startswith("input") and eager.shared[result, other] not in loose:
-                return f"{result} is a copy, and shares memory with {other} in eager execution"
+                return f"{result} shares no memory with {other}, and does in eager execution"
         return ""
 
 

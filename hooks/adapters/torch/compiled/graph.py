@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -116,6 +117,8 @@ class _Named(NamedTuple):
     """Stands for an operator in a pickle, which cannot hold one."""
 
     name: str
+    module: str = "torch"
+    """The one that registers it."""
 
 
 class _Value(NamedTuple):
@@ -129,7 +132,7 @@ def packed(module: fx.GraphModule) -> Any:
 
     def pack(value: Any) -> Any:
         if isinstance(value, torch._ops.HigherOrderOperator):
-            return _Named(f"higher_order.{value.name()}")
+            return _Named(f"higher_order.{value.name()}", type(value).__module__)
         if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _Named(str(value))
         return _Value(value.name) if isinstance(value, fx.Node) else value
@@ -154,6 +157,7 @@ def unpacked(data: Any, replacements: dict[str, Callable[..., Any]]) -> fx.Graph
         if isinstance(value, _Named):
             if replacement := replacements.get(f"torch.ops.{value.name}"):
                 return _as_function(replacement)
+            importlib.import_module(value.module)
             return operator.attrgetter(value.name)(torch.ops)
         if isinstance(value, _Value):
             return values[value.name]

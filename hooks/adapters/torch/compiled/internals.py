@@ -16,7 +16,7 @@ import re
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import CellType, FrameType
 from typing import Any, NamedTuple, NoReturn
 from unittest import mock
@@ -262,14 +262,21 @@ def compiling_apart(settings: Mapping[str, Any]) -> Iterator[list[str]]:
             )
         )
         stack.enter_context(torch.compiler.set_stance("default"))
-        stack.enter_context(_uncounted())
+        stack.enter_context(_unremembered())
         yield kernels
 
 
-def _uncounted() -> AbstractContextManager[object]:
-    """Tests of a model often assert how many graphs and graph breaks Dynamo has counted."""
+@contextmanager
+def _unremembered() -> Iterator[None]:
+    """Dynamo counts its compilations, and carries over from one to the next which floats to specialise."""
+    from torch._dynamo.symbolic_convert import TensorifyState
+
     counters = torch._dynamo.utils.counters
-    return mock.patch.dict(counters, copy.deepcopy(counters))
+    with (
+        mock.patch.dict(counters, copy.deepcopy(counters)),
+        mock.patch.object(TensorifyState, "force_specializations", set()),
+    ):
+        yield
 
 
 class _Traced(BaseException):
@@ -294,7 +301,7 @@ def traced_again(frame: FrameType) -> tuple[fx.GraphModule, list[Any]] | None:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.enter_context(convert_frame.compile_lock)
-        stack.enter_context(_uncounted())
+        stack.enter_context(_unremembered())
         stack.enter_context(torch._dynamo.config.patch(_FIXED_SIZES))
         stack.enter_context(utils.get_metrics_context())
         stack.enter_context(torch._guards.compile_context(torch._guards.CompileContext(_NO_FRAME)))

@@ -149,6 +149,8 @@ class _WideRun(fx.Interpreter):
         kwargs = fx.map_arg(node.kwargs, values.__getitem__)
         if higher_order_name(node) == "cond":
             return args[1 if args[0] else 2](*args[3])
+        if higher_order_name(node) == "register_hook" and not args[0].requires_grad:  # A forward replay.
+            return args[0]
         target, args, kwargs = _widened_call(node.target, args, kwargs)
         if isinstance(target, str):
             target, args = getattr(args[0], target), args[1:]

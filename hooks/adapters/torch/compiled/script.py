@@ -16,14 +16,16 @@ from opscope.hooks.adapters.torch.compiled.inputs import storage_sizes
 from opscope.hooks.adapters.torch.compiled.recompiling import Compilation, as_function
 
 _FREEING = re.compile(r";  [\w =]+ = None$", re.MULTILINE)
+_EMPTY_CACHES = "import uuid\ntorch.compiler.config.cache_key_tag = uuid.uuid4().hex  # Start with no entry."
 _SIGNATURE = """\
 def signature(function, inputs):
-    \"\"\"The dtype of each result, whether it takes a gradient, and which tensors share its memory.\"\"\"
+    \"\"\"Of each result: the dtype, whether it takes a gradient, whose memory it shares, and where.\"\"\"
     inputs = [writable(each.detach()) for each in inputs]
     results = tensors_in(call(function, inputs))
     memory = [each.untyped_storage().data_ptr() for each in inputs + results]
     shares = [memory.index(address) for address in memory[len(inputs) :]]
-    return [(each.dtype, each.requires_grad, first) for each, first in zip(results, shares)]
+    offsets = [each.storage_offset() if first < len(inputs) else None for each, first in zip(results, shares)]
+    return [(each.dtype, each.requires_grad, *place) for each, *place in zip(results, shares, offsets)]
 
 
 def op(inputs):
@@ -54,6 +56,7 @@ def source_of(cut: Cut, compilation: Compilation, grad_enabled: bool, mismatch: 
         *dict.fromkeys(_imports(cut.module)),
         "",
         *(f"{name} = {value!r}" for name, value in compilation.settings_again.items() if _is_literal(value)),
+        *([_EMPTY_CACHES] if compilation.cached else []),
         "\n",
         *_definitions("graph", cut.module),
         "def compiled(*args):",
@@ -118,6 +121,8 @@ def _layout(cut: Cut) -> Iterator[str]:
         elif place.storage in shared:
             view += "" if place.is_view else ".detach()"
             yield f"inputs[{n}] = memory{place.storage}.{view}.copy_(inputs[{n}])"
+        elif not place.is_view and not place.requires_grad:  # A view's symbolic sizes have other names.
+            yield f"inputs[{n}] = inputs[{n}].detach()"
     for n, place in enumerate(cut.placements):
         if place.requires_grad:
             yield f"inputs[{n}].requires_grad_()"

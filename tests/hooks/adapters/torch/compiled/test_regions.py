@@ -125,6 +125,15 @@ def autograd_function():
     train(compiled(lambda x: Square.apply(x.sin()).cos()), leaf(5))
 
 
+def gradient_hook():
+    def function(x):
+        y = x * 2
+        y.register_hook(lambda gradient: gradient * 3)
+        return y.sin() + y
+
+    train(compiled(function), leaf(5))
+
+
 def backward_inside():
     net = Block()
     compiled(lambda x: train(net, x))(torch.randn(6, 8))
@@ -178,6 +187,7 @@ def decompositions():
 PROGRAMS = [
     *(in_place, breaks, many_sizes, checkpoint_inside, checkpoint_outside, autocast_outside, autocast_inside),
     *(dropouts, backward_inside, views_and_writes, written_activation, branches, autograd_function),
+    gradient_hook,
 ]
 FORWARD_ONLY = [function_transform, inference, of_their_dtype, decompositions]
 
@@ -296,7 +306,7 @@ def test_a_fault_in_the_backward_pass_alone_is_found_there(audited, bent):
     ("target", "wrong", "words"),
     [
         (torch.clone, lambda x: x, "shares memory with input 0"),
-        (torch.t, lambda x: x.t().clone(), "is a copy"),
+        (torch.t, lambda x: x.t().clone(), "shares no memory"),
         (torch.tanh, lambda x: x.tanh().double(), "is torch.float64"),
         (torch.relu_, torch.relu, "input 0"),
         (torch.relu, lambda x: x.relu_().clone(), "input 0 after the call"),
