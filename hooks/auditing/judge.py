@@ -47,18 +47,19 @@ def judge(
     tolerances: Sequence[Tolerance | None] = (),
     traits: Traits | None = None,
     deviations: Sequence[Deviation] | None = None,
+    expected: Results | None = None,
 ) -> Judgement:
     """Judges `got`, which the device gave for `call`.
 
     The reference is `function`, or else the framework's own function that the call names. `tolerances`
     replace the judge's allowance, one for each output or gradient. `traits` and `deviations` are those of the
-    call, if another process has looked them up.
+    call, if another process has looked them up. `expected` stands in for the first replay.
     """
     try:
         with np.errstate(all="ignore"):
             call = replace(call, changes=call.changes or tuple(got.changed))
             return _Check(call, got, function, traits).decide(
-                tolerances, deviations_for(call) if deviations is None else deviations
+                tolerances, deviations_for(call) if deviations is None else deviations, expected
             )
     except NoReference as error:
         return Judgement(reason=error.reason, detail=error.detail)
@@ -80,11 +81,16 @@ class _Check:
         self._function = function or self._replayer.resolve(call)
         self._eps = working_eps(call, got, self._traits)
 
-    def decide(self, tolerances: Sequence[Tolerance | None], deviations: Sequence[Deviation]) -> Judgement:
+    def decide(
+        self,
+        tolerances: Sequence[Tolerance | None],
+        deviations: Sequence[Deviation],
+        expected: Results | None,
+    ) -> Judgement:
         call, traits = self._call, self._traits
         if self._only_moves() and self._same_bits():
             return Judgement(0.0)
-        pairs = self._pairs(self._replay(self._seen.mapped(widened)))
+        pairs = self._pairs(expected or self._replay(self._seen.mapped(widened)))
         stated = dict(enumerate(tolerances))
         criteria = [self._criterion(pair, stated.get(pair.position)) for pair in pairs]
         doubtful = [each for each in criteria if isinstance(each, RoundedCriterion) and each.score > 1]

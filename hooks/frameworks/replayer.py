@@ -65,7 +65,7 @@ class Replayer(Part, ABC):
         return nullcontext()
 
     def with_float32_products(self) -> AbstractContextManager[object]:
-        """Inside it, a float64 replay may make its matrix products in float32, where that is quicker."""
+        """Inside it, a wide replay may make its matrix products in float32, and takes float32 factors too."""
         return nullcontext()
 
     def axes(self, call: OpCall) -> Axes | None:

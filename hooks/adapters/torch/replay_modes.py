@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from opscope.hooks.ops.arguments import leaves
 from opscope.hooks.ops.traits import traits_of
+from opscope.hooks.tensors.formats import MASK_LEVEL
 
 NOISE_SOURCE = torch.Generator()
 _ROOT_OF_SMALLEST = torch.finfo(torch.float32).tiny ** 0.5
@@ -70,21 +71,20 @@ class WithoutProducts(PlainMode):
 
 
 class Float32Products(PlainMode):
-    """Makes the matrix products and the attention of a float64 replay in float32, if they fit its range."""
+    """Makes a replay's matrix products and attention in float32. Raises if more than digits would go."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        if name not in _PRODUCTS + _FLASH or args[0].dtype != torch.float64 or "out" in kwargs:
+        if name not in _PRODUCTS + _FLASH or args[0].itemsize < 4 or "out" in kwargs:
             return func(*args, **kwargs)
-        # Beside a finite mask, float32 loses the scores, as the device's kernel may.
-        if (mask := kwargs.get("attn_mask")) is not None and mask.nan_to_num(neginf=0).any():
-            return func(*args, **kwargs)
+        if (mask := kwargs.get("attn_mask")) is not None and mask.nan_to_num(neginf=0).min() <= MASK_LEVEL:
+            raise FloatingPointError("beside a finite mask, float32 loses the scores as the device may")
         narrow_args, narrow_kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))
         narrow = (_FASTER.get(name) or func)(*narrow_args, **narrow_kwargs)
         lowest, highest = next(leaves(narrow)).aminmax()
         if not _ROOT_OF_SMALLEST < max(-lowest, highest) < math.inf:
-            return func(*args, **kwargs)
-        return tree_map_only(torch.Tensor, torch.Tensor.double, narrow)
+            raise FloatingPointError("the result is near an end of float32's range")
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(args[0].dtype), narrow)
 
 
 def _mm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

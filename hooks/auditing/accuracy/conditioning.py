@@ -14,7 +14,7 @@ import numpy as np
 from opscope.hooks.auditing.accuracy.allowance import REPLAYS, Scale
 from opscope.hooks.auditing.accuracy.op_class import terms_of
 from opscope.hooks.auditing.accuracy.pair import Pair, row_sizes
-from opscope.hooks.auditing.accuracy.precision import has_exact_operands, widened
+from opscope.hooks.auditing.accuracy.precision import finite_sizes, has_exact_operands, widened
 from opscope.hooks.auditing.accuracy.signs import random_signs
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.traits import Traits
@@ -79,7 +79,7 @@ class _Moves:
         np.sqrt(rows, out=rows)
         expected = pair.rows(pair.expected)
         for block in pair.blocks():
-            least = np.nan_to_num(np.abs(expected[block]), posinf=0)  # The result itself is rounded.
+            least = finite_sizes(expected[block])  # The result itself is rounded.
             if mixes:
                 # A few replays may by chance leave one element still. Its row tells what it could have done.
                 np.maximum(least, row_sizes(rows[block], expected[block]) / 2, out=least)

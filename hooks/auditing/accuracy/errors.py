@@ -13,9 +13,8 @@ from opscope.hooks.auditing.accuracy.allowance import Allowance
 from opscope.hooks.auditing.accuracy.pair import Pair
 from opscope.hooks.auditing.accuracy.precision import wide_dtype
 from opscope.hooks.ops.call import Array
+from opscope.hooks.tensors.dtypes import numpy_dtype
 from opscope.hooks.tensors.formats import MASK_LEVEL, limits_of
-
-_KINDS = ("float32", "float16", "bfloat16")  # As in highest_ratio.c.
 
 
 class Errors(NamedTuple):
@@ -29,7 +28,7 @@ class Errors(NamedTuple):
 def errors_of(pair: Pair, allowance: Allowance, scale: Array | None = None) -> Errors:
     """`scale` is in the pair's rows."""
     got, expected = pair.rows(pair.got), pair.rows(pair.expected)
-    if scale is None and (highest := _highest_in_one_pass(got, expected, allowance)) <= 1:
+    if (highest := _highest_in_one_pass(got, expected, allowance, scale)) <= 1:
         return Errors(highest, 0, False)
     highest, outside, nonfinite = 0.0, 0, False
     for block in pair.blocks():
@@ -78,20 +77,19 @@ def compiled() -> Callable[..., float] | None:
     return highest_ratio
 
 
-def _highest_in_one_pass(got: Array, expected: Array, allowance: Allowance) -> float:
+def _highest_in_one_pass(got: Array, expected: Array, allowance: Allowance, scale: Array | None) -> float:
     """Infinite for all that is not plain: another dtype or layout, a NaN, an Inf or a mask."""
-    in_one_pass = compiled()
-    if (
-        not in_one_pass
-        or got.dtype.name not in _KINDS
-        or not got.dtype.isnative
-        or expected.dtype != np.float64
-    ):
+    in_one_pass, scale = compiled(), expected if scale is None else scale
+    if not in_one_pass or got.dtype not in _kinds() or not expected.dtype == scale.dtype == np.float64:
         return math.inf
-    factors = allowance.relative, allowance.absolute + allowance.tail, allowance.neighbours
-    return in_one_pass(
-        _KINDS.index(got.dtype.name), got.view(f"u{got.itemsize}"), expected, *factors, MASK_LEVEL**2
-    )
+    floor, of_scale = allowance.absolute + allowance.tail, 0 if scale is expected else allowance.of_scale
+    factors = allowance.relative, floor, allowance.neighbours, of_scale, allowance.ceiling, MASK_LEVEL**2
+    return in_one_pass(_kinds().index(got.dtype), got.view(f"u{got.itemsize}"), expected, scale, factors)
+
+
+def _kinds() -> list[np.dtype[Any]]:
+    """As `highest_ratio.c` numbers them."""
+    return [numpy_dtype(name) for name in ("float32", "float16", "bfloat16")]
 
 
 def _distance(got: Array, expected: Array) -> Array:

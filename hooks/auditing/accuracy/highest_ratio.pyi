@@ -1,10 +1,3 @@
 def highest_ratio(
-    kind: int,
-    got: object,
-    expected: object,
-    relative: float,
-    floor: float,
-    neighbours: float,
-    most_squares: float,
-    /,
+    kind: int, got: object, expected: object, scale: object, factors: tuple[float, ...], /
 ) -> float: ...

@@ -16,7 +16,7 @@ import numpy as np
 
 from opscope.hooks.auditing.accuracy.allowance import Scale
 from opscope.hooks.auditing.accuracy.pair import Pair
-from opscope.hooks.auditing.accuracy.precision import widened
+from opscope.hooks.auditing.accuracy.precision import finite_sizes, widened
 from opscope.hooks.auditing.accuracy.signs import random_signs
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.traits import Traits
@@ -24,6 +24,7 @@ from opscope.hooks.tensors.formats import limits_of
 
 _FEWEST_DRAWS = 16
 """A result with fewer elements is replayed with several sets of signs."""
+_AVERAGE_HOLDS = 1024
 _COEFFICIENTS = ("alpha", "beta")
 
 
@@ -41,8 +42,11 @@ def partial_sums(
         results = replay(_with_operands(call, traits, change))
         return {pair: _sizes(pair, results) for pair in pairs}
 
-    ceilings = sizes(np.abs)
     roots = {pair: np.sqrt(squares) for pair, squares in sizes(lambda array: np.abs(array) ** 2).items()}
+    # With a sign for each term the growth is 1 on average, which many elements show without any replay.
+    if all(np.count_nonzero(roots[pair]) >= _AVERAGE_HOLDS for pair in pairs):
+        yield {pair: _scale(pair, roots[pair], roots[pair]) for pair in pairs}
+    ceilings = sizes(np.abs)
     growths = dict.fromkeys(pairs, 0.0)
     longest = max(array.size for array in (*call.inputs, *(call.grad_outputs or ())) if array is not None)
     generator, block_length = np.random.default_rng(0), 1
@@ -59,7 +63,7 @@ def partial_sums(
 
 
 def _scale(pair: Pair, estimate: Array, ceiling: Array) -> Scale:
-    total = np.nan_to_num(np.abs(pair.rows(pair.expected)), posinf=0)  # It is the last partial sum.
+    total = finite_sizes(pair.rows(pair.expected))  # It is the last partial sum.
     return Scale(np.maximum(np.minimum(estimate, ceiling), total))
 
 
@@ -84,5 +88,4 @@ def _flipped(flat: Array, block_length: int, generator: np.random.Generator) -> 
 def _sizes(pair: Pair, results: Results) -> Array:
     counterpart = pair.counterpart(results)
     values = np.zeros(pair.got.shape) if counterpart is None else counterpart
-    sizes: Array = np.nan_to_num(np.abs(pair.rows(values)), posinf=0)
-    return sizes
+    return finite_sizes(pair.rows(values))

@@ -32,7 +32,11 @@ def wide_dtype(array: Array) -> type[np.inexact[Any]]:
 
 def widened(array: Array) -> Array:
     """A copy in the same layout: in float64, unless it is of a dtype that does not round."""
-    dtype = np.dtype(wide_dtype(array) if limits_of(array.dtype) else array.dtype)
+    return converted(array, np.dtype(wide_dtype(array) if limits_of(array.dtype) else array.dtype))
+
+
+def converted(array: Array, dtype: np.dtype[Any]) -> Array:
+    """A copy in the same layout."""
     if array.size < _LARGE:
         return array.astype(dtype)
     # PyTorch would copy it again to align it.
@@ -42,6 +46,12 @@ def widened(array: Array) -> Array:
     )
     wide[...] = array.transpose(order)
     return wide.transpose(np.argsort(order))
+
+
+def finite_sizes(array: Array) -> Array:
+    """The size of each element, with 0 for a NaN or Inf."""
+    sizes: Array = np.abs(array)
+    return sizes if sizes.max(initial=0) < math.inf else np.nan_to_num(sizes, posinf=0)
 
 
 def largest_finite(array: Array) -> float:

@@ -5,9 +5,12 @@ It can only clear a call. One that it leaves in any doubt is judged in float64, 
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
-from opscope.hooks.auditing.accuracy.precision import working_eps
+import numpy as np
+
+from opscope.hooks.auditing.accuracy.precision import as_autocast, converted, widened, working_eps
 from opscope.hooks.auditing.judge import judge
 from opscope.hooks.auditing.judgement import Judgement
 from opscope.hooks.frameworks.registry import adapter
@@ -19,6 +22,8 @@ from opscope.hooks.vendors.deviation import Deviation
 
 CLEARLY_RIGHT = 0.8
 """The highest score that clears. The rest of the allowance covers the replay's own error, as a test shows."""
+_CLEAR_FOR_A_LAYER = 0.99
+"""Its allowance is made of 16-bit roundings, beside which float32's are nothing."""
 _SMALLEST = 1 << 16
 """Elements. A smaller call costs more in Python than in arithmetic."""
 
@@ -26,15 +31,27 @@ _SMALLEST = 1 << 16
 def screened(call: OpCall, got: Results, traits: Traits, deviations: Sequence[Deviation]) -> Judgement:
     """As `judge`, against the framework's own function."""
     is_large = any(array.size >= _SMALLEST for array in call.inputs)
-    if is_large and traits.engine == "matmul" and working_eps(call, got, traits) > FLOAT32_EPS:
-        with adapter(call.framework, Replayer).with_float32_products():
-            first = judge(call, got, None, (), traits, deviations)
-        if _clears(first):
-            return first
+    fits = all(array.dtype.kind in "fVb" and array.itemsize <= 4 for array in call.inputs)
+    if is_large and fits and traits.engine == "matmul" and working_eps(call, got, traits) > FLOAT32_EPS:
+        # Whatever makes the screen fail, the float64 replay will say if it matters.
+        with contextlib.suppress(Exception), adapter(call.framework, Replayer).with_float32_products():
+            expected = product_in_float32(as_autocast(call, traits)) if traits.multiplies else None
+            first = judge(call, got, None, (), traits, deviations, expected)
+            if _clears(first, _CLEAR_FOR_A_LAYER if traits.layered else CLEARLY_RIGHT):
+                return first
     return judge(call, got, None, (), traits, deviations)
 
 
-def _clears(judgement: Judgement) -> bool:
+def product_in_float32(call: OpCall) -> Results:
+    """The results are in float64. The factors never are, which halves the memory that they take."""
+    replayer = adapter(call.framework, Replayer)
+    narrow = call.mapped(lambda array: converted(array, np.dtype(np.float32)))
+    results = replayer.replay(replayer.resolve(call), narrow, wide=True)
+    outputs = [None if output is None else widened(output) for output in results.outputs]
+    return Results(outputs, {position: widened(array) for position, array in results.changed.items()})
+
+
+def _clears(judgement: Judgement, highest: float) -> bool:
     loss = judgement.precision_loss
     has_news = judgement.nonfinite or judgement.notes or (loss and not loss.latent)
-    return judgement.score is not None and judgement.score <= CLEARLY_RIGHT and not has_news
+    return judgement.score is not None and judgement.score <= highest and not has_news

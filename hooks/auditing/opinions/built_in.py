@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from opscope.hooks.auditing.accuracy.pair import Pair, paired
-from opscope.hooks.auditing.accuracy.precision import largest_finite, widened
+from opscope.hooks.auditing.accuracy.precision import largest_finite, widened, working_eps
 from opscope.hooks.auditing.judge import judge
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.opinions.call_kind import kind_of
@@ -40,12 +40,13 @@ from opscope.hooks.frameworks.replayer import Replayer
 from opscope.hooks.ops.arguments import TensorSlot
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.traits import Traits
-from opscope.hooks.tensors.formats import eps_of, limits_of
+from opscope.hooks.tensors.formats import FLOAT32_EPS, eps_of, limits_of
 from opscope.hooks.vendors.deviation import Deviation
 
 _MOST_ELEMENTS = 1 << 24
 _SCREENING_STEP = 1e-6
 _CERTAINTY = 100
+_SAME = 1e-6
 _RIGHT_BY_CHANCE = (
     "it writes the product over one of its factors, so its result is undefined. The values were right this "
     "time, but are not at other sizes or on other processors"
@@ -146,6 +147,10 @@ def _formulation_fault(
 ) -> Fault | None:
     formulation = adapter(call.framework, Opinions).formulation(function)
     plain = call.mapped(lambda array: array.copy("C"))
+    # A 16-bit layer takes many replays to judge, and none is needed if the two references are the same.
+    is_slow = traits.layered and working_eps(call, got, traits) > FLOAT32_EPS
+    if is_slow and _are_the_same(replay_wide(function, call), replay_wide(formulation, plain)):
+        return None
     fault = judge(plain, got, formulation, (), traits, deviations).fault
     fault = fault or _lost_nan(formulation, plain, got)
     if fault is None or fault.worst is None or fault.kind != "wrong":
@@ -161,6 +166,15 @@ def _formulation_fault(
         return None
     message = f"{fault.message}. The reference is the op's definition: the kernel is wrong in float64 too"
     return replace(fault, message=message)
+
+
+def _are_the_same(first: Results, second: Results) -> bool:
+    return all(
+        one is not None
+        and other is not None
+        and np.allclose(one, other, _SAME, _SAME**2 * largest_finite(one))
+        for one, other in zip(first.outputs, second.outputs, strict=True)
+    )
 
 
 def _lost_nan(formulation: Callable[..., Any], call: OpCall, got: Results) -> Fault | None:

@@ -39,6 +39,16 @@ def _look_of(array: Array) -> Hashable:
     layout = array.dtype.name, *(min(length, 2) for length in array.shape), *memory_order(array.strides)
     if not array.size or array.dtype.kind in "bc" or array.dtype.names:
         return layout
+    if array.itemsize == 2 and array.dtype.kind in "fV":  # NumPy is slow at any arithmetic in 16 bits.
+        return layout, _look_of_halves(array)
     values = array.astype(np.float32) if array.itemsize < 4 else array
     lowest, highest = values.min(), values.max()
-    return layout, np.isnan(lowest), lowest == -np.inf, highest == np.inf, lowest < 0, values.all()
+    return layout, np.isnan(lowest), lowest == -np.inf, highest == np.inf, lowest < 0, (values == 0).any()
+
+
+def _look_of_halves(array: Array) -> Hashable:
+    """As an integer, a float's bits have its sign, and grow with its size. Beyond Inf they are a NaN."""
+    inf, sign = int(np.array(np.inf, array.dtype).view(np.int16)), 1 << 15
+    positive, negative = int(array.view(np.int16).max()), int(array.view(np.uint16).max()) - sign
+    has_zero = array.view(np.uint16).min() == 0 or array.view(np.int16).min() == -sign
+    return max(positive, negative) > inf, negative == inf, positive == inf, negative > 0, has_zero

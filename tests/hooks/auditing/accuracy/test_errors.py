@@ -1,3 +1,5 @@
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -6,7 +8,11 @@ from opscope.hooks.auditing.accuracy import errors
 from opscope.hooks.auditing.accuracy.allowance import Allowance
 from opscope.hooks.auditing.accuracy.pair import Pair
 
-ALLOWANCES = [Allowance(2**-6, 1e-7, tail=1e-6), Allowance(2**-6, 1e-7, neighbours=1e-2), Allowance(0, 0)]
+ALLOWANCES = [
+    Allowance(2**-6, 1e-7, tail=1e-6, of_scale=0.5),
+    Allowance(2**-6, 1e-7, neighbours=1e-2, of_scale=0.5, ceiling=0.2),
+    Allowance(0, 0),
+]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
@@ -20,9 +26,14 @@ def test_the_compiled_pass_gives_what_numpy_does(monkeypatch, dtype, shape, spec
     wrong.flat[0] += 0.125
     pairs = [Pair("output", 0, got, expected, got.dtype) for got in (right, wrong, np.asfortranarray(right))]
 
+    scale = np.random.default_rng(1).random(shape)
+
     def measured():
         with np.errstate(all="ignore"):
-            return [errors.errors_of(pair, allowance) for pair in pairs for allowance in ALLOWANCES]
+            return [
+                errors.errors_of(pair, allowance, pair.rows(scale) if scaled else None)
+                for pair, allowance, scaled in itertools.product(pairs, ALLOWANCES, (False, True))
+            ]
 
     in_one_pass = measured()
     monkeypatch.setattr(errors, "compiled", lambda: None)

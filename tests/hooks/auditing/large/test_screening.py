@@ -9,17 +9,11 @@ from opscope.hooks.auditing.accuracy.errors import errors_of
 from opscope.hooks.auditing.accuracy.pair import paired
 from opscope.hooks.auditing.accuracy.precision import working_eps
 from opscope.hooks.auditing.judge import judge
-from opscope.hooks.auditing.large.screening import CLEARLY_RIGHT, screened
+from opscope.hooks.auditing.large.screening import CLEARLY_RIGHT, product_in_float32, screened
 from opscope.hooks.auditing.opinions.replayed import replay_wide
 from opscope.hooks.ops.call import Results
 
 BF16 = torch.bfloat16
-
-
-def both_replays(call):
-    with ADAPTER.with_float32_products():
-        rough = replay_wide(ADAPTER.resolve(call), call)
-    return rough, replay_wide(ADAPTER.resolve(call), call)
 
 
 @pytest.mark.parametrize(("depth", "offset"), [(16, 0), (256, 0), (8192, 0), (8192, 3)])
@@ -29,7 +23,9 @@ def test_the_error_of_float32_products_fits_in_what_the_screen_leaves_of_an_allo
 ):
     x, weight = torch.randn(64, depth) + offset, torch.randn(64, depth) / depth**0.5
     call, got = calls_of(F.linear, x.to(dtype), weight.to(dtype), torch.randn(64).to(dtype))[0]
-    rough, exact = both_replays(call)
+    with ADAPTER.with_float32_products():
+        rough = product_in_float32(call)
+    exact = replay_wide(ADAPTER.resolve(call), call)
     [pair], [between], traits = paired(call, got, exact), paired(call, rough, exact), ADAPTER.traits(call)
     allowance = allowance_for(call, pair, traits, working_eps(call, got, traits))
     assert 0 < errors_of(between, allowance).highest < 1 - CLEARLY_RIGHT
@@ -45,17 +41,20 @@ def test_a_fault_is_described_from_the_float64_replay(calls_of):
     assert (found.message, found.worst) == (expected.message, expected.worst)
 
 
-@pytest.mark.parametrize("size", [1e-25, 1e25])
-def test_a_product_outside_the_range_of_float32_is_made_in_float64(calls_of, size):
-    call, _ = calls_of(torch.mm, *(torch.full((8, 8), size, dtype=BF16) for _ in range(2)))[0]
-    rough, exact = both_replays(call)
-    assert np.array_equal(rough.outputs[0], exact.outputs[0])
+def test_a_product_that_underflows_in_float32_too_is_still_seen_to(calls_of):
+    call, got = calls_of(torch.mm, *(torch.full((256, 256), 1e-25, dtype=BF16) for _ in range(2)))[0]
+    assert screened(call, got, ADAPTER.traits(call), ()).precision_loss.rule == "underflow"
 
 
-@pytest.mark.parametrize(("masked", "is_exact"), [(-torch.inf, False), (-1e9, True)])
-def test_attention_with_a_finite_mask_is_replayed_in_float64(calls_of, masked, is_exact):
-    mask = torch.full((9, 9), masked, dtype=BF16).triu(1)
-    operands = (torch.randn(1, 2, 9, 8).to(BF16) for _ in range(3))
-    call, _ = calls_of(lambda *each: F.scaled_dot_product_attention(*each, mask), *operands)[0]
-    rough, exact = both_replays(call)
-    assert np.array_equal(rough.outputs[0], exact.outputs[0]) == is_exact
+def test_attention_with_a_finite_mask_is_not_replayed_in_float32(calls_of):
+    def replayed(masked):
+        mask = torch.full((9, 9), masked, dtype=BF16).triu(1)
+        operands = [torch.randn(1, 2, 9, 8).to(BF16) for _ in range(3)]
+        call, _ = calls_of(lambda *each: F.scaled_dot_product_attention(*each, mask), *operands)[0]
+        with ADAPTER.with_float32_products():
+            return replay_wide(ADAPTER.resolve(call), call).outputs[0]
+
+    result = replayed(-torch.inf)
+    assert np.array_equal(result, result.astype(np.float32))
+    with pytest.raises(FloatingPointError, match="finite mask"):
+        replayed(-1e9)
