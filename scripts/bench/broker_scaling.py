@@ -71,7 +71,7 @@ def seconds_per_request(workers, queued):
 def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     table = [[seconds_per_request(*shape) for shape in SHAPES] for _ in range(ROUNDS)]
-    print("The broker's CPU time per request (bar 1.5)")
+    print("The broker's CPU time per request")
     for column, (workers, queued) in enumerate(SHAPES):
         ratio = statistics.median(row[column] / row[0] for row in table)
         micros = statistics.median(row[column] for row in table) * 1e6

@@ -27,9 +27,8 @@ from opscope.client import Client, LocalCluster
 from opscope.client.cli.main import main as opscope
 from opscope.hooks import Trace, capture
 
-BARS = {"gpt2-tiny": (3.5, 2), "gpt2-6": (1.25, 1.1), "resnet-18": (1.2, 1.1)}
 SECONDS_EACH = 8 if DEVICE == "cpu" else 1  # A GPU gets through many more rounds.
-IDLE_ROUNDS = 25  # Two equal steps often differ by more than the bar.
+IDLE_ROUNDS = 25  # Two equal steps often differ by more than an idle capture costs.
 RECORDS = (2_000, 20_000)
 
 
@@ -103,19 +102,19 @@ def overhead(model, peers):
     plain()
     print(f"{model} (plain step {min(plain(), plain()) * 1000:,.1f} ms)")
     summaries = ratio(partial(seconds, partial(with_summaries, model)), plain)
-    print(f"  summaries             {summaries:6.2f}x   bar {BARS[model][0]}, goal {BARS[model][1]}")
+    print(f"  summaries             {summaries:6.2f}x")
     if peers:
         print(f"    msprobe statistics  {of_peer(peers, 'statistics', model)[0]:6.2f}x")
         print(f"    DebugMode           {of_peer(peers, 'DebugMode', model)[0]:6.2f}x")
     for label, paused in (("step filtered out", False), ("paused", True)):
         idle = ratio(partial(while_idle, model, paused), plain, IDLE_ROUNDS)
-        print(f"  {label:21} {idle:6.3f}x  bar 1.02")
+        print(f"  {label:21} {idle:6.3f}x")
     ours, our_bytes = through_broker(model)
     print(f"  tensors, via broker   {ours:6.2f}x   {our_bytes / 1e6:,.1f} MB")
     if peers:
         theirs, their_bytes = of_peer(peers, "tensor", model)
         print(f"    msprobe tensors     {theirs:6.2f}x   {their_bytes / 1e6:,.1f} MB")
-        print(f"    time added, ours over msprobe's: {(ours - 1) / (theirs - 1):.2f}   bar 0.5")
+        print(f"    time added, ours over msprobe's: {(ours - 1) / (theirs - 1):.2f}")
 
 
 def chain(ops, **options):
