@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     )
     from opscope.client.in_process import audit
     from opscope.client.jobs.measure import Timing
+    from opscope.client.own_watch import watch
     from opscope.client.report.report import Report
     from opscope.client.request import Script
 
@@ -44,6 +45,7 @@ __all__ = [
     "WorkerCrashed",
     "audit",
     "compare",
+    "watch",
 ]
 
 # Loaded on first use, so that `opscope --help` and the pytest plugin import next to nothing.
@@ -55,6 +57,7 @@ _HOMES = {
     "Timing": "jobs.measure",
     "audit": "in_process",
     "compare": "comparison.compare",
+    "watch": "own_watch",
 }
 
 

@@ -7,6 +7,7 @@ waits for another only while that one shows progress, so an audit cannot deadloc
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -44,6 +45,23 @@ class Exchange:
             self._progress_at = now
             with contextlib.suppress(RuntimeError):
                 self.membership.store.set(self._key(self.membership.rank, "progress"), repr(now).encode())
+
+    @contextlib.contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        """For work that is sure to end, and can't show progress itself."""
+        ended = threading.Event()
+
+        def show() -> None:
+            while not ended.wait(_PROGRESS_SECONDS):
+                self.show_progress()
+
+        thread = threading.Thread(target=show, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
 
     def trade(
         self, own: Outcome, stopped: str | None, wanted: Iterable[int]

@@ -18,7 +18,7 @@ from opscope.client.jobs.explain import budget_seconds
 from opscope.client.report.coverage import why_nothing_was_checked
 from opscope.client.report.report import Report
 from opscope.client.report.wording import listing
-from opscope.hooks.auditing.engine import auditing
+from opscope.hooks.auditing.engine import accelerator_among, auditing
 from opscope.hooks.auditing.findings_log import OutcomeBuilder, Update
 from opscope.hooks.auditing.ranks.merge import merged
 from opscope.hooks.auditing.results import Outcome
@@ -87,10 +87,7 @@ class OwnAudit:
             budget_seconds()
         self._suspects = Suspects() if explain else None
         self._bypass, self._quick = bypass_names(bypass), quick
-        check_references(references)
-        self._references = {
-            op: function_named(f) if isinstance(f, str) else f for op, f in references.items()
-        }
+        self._references = callables(references)
         self._filters, self._builder, self._exchange = filters, OutcomeBuilder(), Exchange(name)
         self.pid = os.getpid()
         self.report = Report(self._builder.outcome, stopped="the audit is still running")
@@ -122,14 +119,13 @@ class OwnAudit:
                 devices = run.devices
                 yield
         except BaseException as error:
-            said = traceback.format_exception_only(error)[0].partition("\n")[0]
-            stopped = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else said
+            stopped = why_stopped(error)
             suspects = None if isinstance(error, KeyboardInterrupt) else suspects
             raise
         finally:
             if os.getpid() == self.pid:
                 own = self._builder.finish()
-                own.device, own.last_op = _accelerator_among(devices), own.last_op if stopped else ""
+                own.device, own.last_op = accelerator_among(devices), own.last_op if stopped else ""
                 try:
                     if suspects:
                         explain_apart(own, suspects, self._exchange.show_progress)
@@ -152,10 +148,15 @@ class OwnAudit:
             else:
                 arrived = self._exchange.trade(own, stopped, wanted)
                 self.ranks = sorted(arrived)
-            whole, stopped = _of_all_ranks(arrived, wanted)
+            whole, stopped = of_all_ranks(arrived, wanted)
         if not stopped and not whole.checked:
             stopped = why_nothing_was_checked(whole, self._filters)
         vars(self.report).update(vars(Report(whole, stopped=stopped or None)))
+
+
+def why_stopped(error: BaseException) -> str:
+    said = traceback.format_exception_only(error)[0].partition("\n")[0]
+    return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else said
 
 
 def _can_leave(own: Outcome, stopped: str) -> bool:
@@ -168,7 +169,7 @@ def _is_an_effect(stopped: str) -> bool:
     return stopped == _INTERRUPTED or lost_a_peer(stopped)
 
 
-def _of_all_ranks(arrived: dict[int, tuple[Outcome, str]], wanted: list[int]) -> tuple[Outcome, str]:
+def of_all_ranks(arrived: dict[int, tuple[Outcome, str]], wanted: list[int]) -> tuple[Outcome, str]:
     """One outcome, and why the job stopped, if it did."""
     whole = merged({rank: outcome for rank, (outcome, _) in arrived.items()})
     failed = sorted((_is_an_effect(reason), rank, reason) for rank, (_, reason) in arrived.items() if reason)
@@ -182,8 +183,9 @@ def _of_all_ranks(arrived: dict[int, tuple[Outcome, str]], wanted: list[int]) ->
     return whole, f"{cause}rank {rank}: {reason}"
 
 
-def _accelerator_among(devices: set[str]) -> str:
-    return min(devices - {"cpu"} or devices, default="")
+def callables(references: References) -> dict[str, Callable[..., Any]]:
+    check_references(references)
+    return {op: function_named(f) if isinstance(f, str) else f for op, f in references.items()}
 
 
 def function_named(name: str) -> Callable[..., Any]:

@@ -22,6 +22,20 @@ from opscope.hooks.ranks import Rank
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser, ranks=True)
+    add_judging_arguments(parser)
+    add_explain_argument(parser)
+    add_bypass_argument(parser)
+    report = add_report_arguments(parser)
+    report.add_argument(
+        "--repro", metavar="DIR", type=output_path, help="write a standalone script for each finding"
+    )
+    report.add_argument(
+        "--strict", action="store_true", help="exit with 2 if a region was not seen or an op was not judged"
+    )
+    add_filter_arguments(parser)
+
+
+def add_judging_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--reference",
         metavar="OP=MODULE:FUNCTION",
@@ -35,26 +49,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="for a large model: judge each kind of call once, and sample repeats and large ops",
     )
-    add_explain_argument(parser)
-    add_bypass_argument(parser)
-    report = add_report_arguments(parser)
-    report.add_argument(
-        "--repro", metavar="DIR", type=output_path, help="write a standalone script for each finding"
-    )
-    report.add_argument(
-        "--strict", action="store_true", help="exit with 2 if a region was not seen or an op was not judged"
-    )
-    add_filter_arguments(parser)
+
+
+def references_of(arguments: argparse.Namespace) -> dict[str, str]:
+    for _, name in arguments.reference:
+        if (file := name.rpartition(":")[0]).endswith(".py"):
+            require_file(file)
+    return dict(arguments.reference)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from opscope.client.cli.console import progress
     from opscope.client.report.wording import count
 
-    target, references = target_of(arguments), dict(arguments.reference)
-    for name in references.values():
-        if (file := name.rpartition(":")[0]).endswith(".py"):
-            require_file(file)
+    target, references = target_of(arguments), references_of(arguments)
     if place := launcher.own_rank(arguments):
         return _run_as_rank(target, references, place, arguments)
     files = ReportFiles(arguments, target_files(arguments), arguments.repro)

@@ -20,6 +20,7 @@ from opscope.client.errors import CLUSTER_AT_FAULT, USER_AT_FAULT, UsageError
 
 COMMANDS = {
     "audit": "run TARGET on a device and name the op that went wrong",
+    "watch": "stay on for a whole training run, and name the op behind its first NaN or Inf",
     "capture": "run TARGET on a device and write every op to a trace file",
     "show": "print a trace file as a table",
     "compare": "find where two traces begin to differ",

@@ -33,15 +33,15 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[str | Path | 
         taken.add(os.path.realpath(path))
 
 
-def check_repro_folder(folder: Path | None) -> None:
+def check_repro_folder(folder: Path | None, flag: str = "--repro") -> None:
     """The folder itself is made only when there is a repro to put in it."""
     if folder is None:
         return
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir():
-        raise UsageError(f"--repro takes a folder, and {nearest} is a file")
+        raise UsageError(f"{flag} takes a folder, and {nearest} is a file")
     if not os.access(nearest, os.W_OK):
-        raise UsageError(f"--repro {folder} can't be written; choose another folder")
+        raise UsageError(f"{flag} {folder} can't be written; choose another folder")
 
 
 class FailedWrites:

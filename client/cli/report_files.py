@@ -43,7 +43,7 @@ class ReportFiles:
 
         self._json: Path | None = arguments.json
         self._html: Path | None = arguments.html
-        self._repro = repro
+        self._repro, self._folder = repro, Path.cwd()
         self._baseline: str | None = arguments.accept
         self._accepted = None if self._baseline is None else Accepted(self._baseline)
         check_outputs([self._json, self._html], inputs)
@@ -79,6 +79,14 @@ class ReportFiles:
             console().print(part)
         failed.check()
         return self.status(report, strict=strict)
+
+    def keep(self, report: Report) -> None:
+        """Writes the report of a run that goes on, in case the run is killed. `deliver` says what fails."""
+        report = report.accept(self._accepted) if self._accepted else report
+        for path, save in ((self._html, report.save_html), (self._json, report.save_json)):
+            if path and not is_stream(path := self._folder / path) and not self._is_baseline(path):
+                with contextlib.suppress(OSError):
+                    save(path)
 
     def name_for_rank(self, rank: int) -> None:
         self._json, self._html, self._repro = (
@@ -120,4 +128,6 @@ class ReportFiles:
         return remarks
 
     def _is_baseline(self, path: Path) -> bool:
-        return self._baseline is not None and os.path.realpath(path) == os.path.realpath(self._baseline)
+        return self._baseline is not None and os.path.realpath(path) == os.path.realpath(
+            self._folder / self._baseline
+        )

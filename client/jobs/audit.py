@@ -35,10 +35,9 @@ def audit(
     on_progress: Callable[[Outcome], None] | None = None,
 ) -> Report:
     """If the audit fails or is interrupted, the exception has the findings so far as `report`."""
-    check_references(references)
+    named = sendable(references)
     if explains:
         budget_seconds()
-    named = {op: Named(given) if isinstance(given, str) else given for op, given in references.items()}
     builders = [OutcomeBuilder() for _ in range(nproc or 1)]
     watched = next((each for rank, each in enumerate(builders) if filters.keeps_rank(rank)), None)
 
@@ -91,6 +90,11 @@ def audit(
     report = Report(whole)
     explain_findings(whole, report)
     return report
+
+
+def sendable(references: References) -> dict[str, Any]:
+    check_references(references)
+    return {op: Named(given) if isinstance(given, str) else given for op, given in references.items()}
 
 
 def _why_empty(outcome: Outcome, filters: Filters, misplaced: str) -> str:

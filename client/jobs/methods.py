@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from opscope.client.report.report import Report
     from opscope.hooks.auditing.results import Finding, Outcome
     from opscope.hooks.trace.trace import Trace
+    from opscope.hooks.watching.options import Options as WatchOptions
     from opscope.worker.cases.case import Case, Options
     from opscope.worker.sweep.cell import Cell
 
@@ -141,6 +142,18 @@ class Jobs(ABC):
             explains=explain,
             on_progress=on_progress,
         )
+
+    def watch_on_worker(
+        self,
+        target: Target,
+        options: WatchOptions,
+        references: Mapping[str, str],
+        on_findings: Callable[[Sequence[Finding], Report], None],
+    ) -> Report:
+        """For `opscope watch`. It is not part of the public interface."""
+        from opscope.client.jobs.watch import watch
+
+        return watch(self._send_ranks, self._nproc, target, options, references, on_findings)
 
     def submit_case(self, case: Case, table: str, options: Options) -> RequestFuture:
         """For `opscope test`: sends one case of the file `table`. It is not part of the public interface."""

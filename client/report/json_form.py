@@ -19,7 +19,7 @@ _OF_COMPILED_CODE = ("lines", "stage", "kernels", "remedies")
 def dumps(report: Mapping[str, Any]) -> str:
     """One line for each item of a list, so that a file in version control has a readable diff."""
     members = []
-    for key, value in _strict({"version": VERSION, **report}).items():
+    for key, value in strict({"version": VERSION, **report}).items():
         if isinstance(value, list) and value:
             text = "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
         else:
@@ -54,10 +54,10 @@ def _place(record: Location) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in fields(Location)}
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
     """JSON has no NaN or Inf, so they become the strings that `float` reads back."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [strict(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -71,6 +71,10 @@ def auditing(
             sink.finish(lambda: _arrays_in(run.result))
 
 
+def accelerator_among(devices: set[str]) -> str:
+    return min(devices - {"cpu"} or devices, default="")
+
+
 def _memory_budget() -> int:
     text = os.environ.get("OPSCOPE_AUDIT_MEMORY_MIB", "").strip() or str(_BUDGET_MIB)
     if not text.isdecimal():

@@ -50,6 +50,10 @@ class ModulePaths:
         # A module that no model holds, such as a loss made on the spot, counts as part of its caller.
         return tuple.__new__(Place, (path or parent, type(module).__name__))
 
+    def root_of(self, module: Any) -> Any:
+        """The model that `module` is a part of, once `place_of` has met it."""
+        return self._known[id(module)].root()
+
     def known(self) -> Iterator[tuple[Place, Any]]:
         """The living modules of every model that has run."""
         for known in list(self._known.values()):

@@ -10,8 +10,8 @@ import _thread
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -49,9 +49,26 @@ class Collective(NamedTuple):
     asynchronous: bool
 
 
+_gates: dict[int, Callable[[Collective], None]] = {}
+
+
+@contextmanager
+def gated(gate: Callable[[Collective], None]) -> Iterator[None]:
+    """While this thread's recorder runs, `gate` sees each collective first, and may refuse it by raising."""
+    _gates[threading.get_ident()] = gate
+    try:
+        yield
+    finally:
+        del _gates[threading.get_ident()]
+
+
 def run_recorded(collective: Callable[[], Collective], start: Callable[[], Any]) -> Any:
     """Gives what `start` gives: the collective's work, or a tuple that ends with that."""
     recorder = running_recorder()
+    for thread, gate in [*_gates.items()]:
+        if recorder is not None or thread == threading.get_ident():  # A backward pass may have its own.
+            with torch._C.DisableTorchFunction():
+                gate(collective())
     if recorder is None or not recorder.recording:
         with torch._C.DisableTorchFunction():
             return start()

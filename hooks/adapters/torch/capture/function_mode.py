@@ -90,14 +90,26 @@ class Mode(TorchFunctionMode):
 @contextmanager
 def intercept(recorder: Recorder) -> Iterator[None]:
     if recorder.filters.level == "op" or recorder.bypass:
-        # Below the user's own modes, which they will pop. PyTorch keeps the default device lowest.
-        others = _without(recorder)
-        lowest = sum(isinstance(mode, DeviceContext) for mode in others[:1])
-        _set_stack([*others[:lowest], Mode(recorder), *others[lowest:]])
+        remove_mode(recorder)
+        put_lowest(Mode(recorder))
     try:
         yield
     finally:
         remove_mode(recorder)
+
+
+def put_lowest(mode: TorchFunctionMode) -> None:
+    """Below the user's own modes, which they will pop. PyTorch keeps the default device lowest."""
+    others = _set_stack([])
+    lowest = 1 if others and isinstance(others[0], DeviceContext) else 0
+    _set_stack([*others[:lowest], mode, *others[lowest:]])
+
+
+def drop_mode(mode: TorchFunctionMode) -> bool:
+    """Says whether it was on the stack."""
+    modes = _set_stack([])
+    _set_stack([each for each in modes if each is not mode])
+    return mode in modes
 
 
 def remove_mode(recorder: Recorder) -> None:
@@ -136,6 +148,10 @@ def sees(recorder: Recorder) -> bool:
         and not _is_tracing()
         and (_current_graph_task_id() < 0 or not is_inside_an_op())
     )
+
+
+def role_of(function: Any) -> Role | Ops:
+    return _known.get(function) or _learn(function)
 
 
 def _learn(function: Any) -> Role | Ops:

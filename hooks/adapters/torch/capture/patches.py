@@ -127,10 +127,11 @@ _MODULE_CALL = Patch(torch.nn.Module, "_call_impl", _watching_modules)
 _NEW_CONTEXT: AbstractContextManager[None] = nullcontext()
 if isinstance(vars(Function)["apply"], classmethod):
     # `Function.apply` calls this one, so it also serves a name that was bound to that before the capture.
-    _FUNCTION_APPLY = Patch(_SingleLevelFunction, "apply", _watching_functions)
+    FUNCTION_OWNER: type = _SingleLevelFunction
 else:  # From PyTorch 2.14 on it is compiled, and such a name leads straight there.
-    _FUNCTION_APPLY = Patch(Function, "apply", _watching_functions)
+    FUNCTION_OWNER = Function
     _NEW_CONTEXT = Patch(BackwardCFunction, "__init__", _noting_escapes)
+_FUNCTION_APPLY = Patch(FUNCTION_OWNER, "apply", _watching_functions)
 _SCRIPT_CALL = Patch(torch._C.ScriptFunction, "__call__", functools.partial(_noting, _SCRIPTED))
 _GRAPH_REPLAY = Patch(torch.cuda.CUDAGraph, "replay", functools.partial(_noting, _REPLAYED))
 _NODE_RUN = Patch(torch.fx.Interpreter, "run_node", _placing_nodes)

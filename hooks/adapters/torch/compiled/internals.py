@@ -128,6 +128,37 @@ def never_compile(function: Callable[..., Any]) -> None:
     sys.modules["torch._dynamo.eval_frame"].set_code_exec_strategy(function.__code__, strategy)
 
 
+def keep_from_dynamo(function: Callable[..., Any]) -> None:
+    """As `never_compile`, and nothing if Dynamo has not been imported or is of an unknown version."""
+    if DYNAMO in sys.modules and not missing():
+        never_compile(function)
+
+
+class CompiledFunction(functools.partial[Any]):
+    """Its `args` are what `torch.compile` wraps a function with, and the function."""
+
+
+def compiled_call_in(frame: FrameType) -> tuple[str, Callable[..., Any], Any, Any] | None:
+    """If `frame` is a compiled function's wrapper: its name, a callable like it, its args and its kwargs."""
+    names = frame.f_locals
+    if not {"self", "fn", "args", "kwargs"} <= names.keys():
+        return None
+    function = names["fn"]
+    name = getattr(function, "__name__", type(function).__name__)
+    if name == "_call_impl":  # After `Module.compile`.
+        return type(function.__self__).__name__, function.__self__, names["args"], names["kwargs"]
+    return name, CompiledFunction(_call_compiled, names["self"], function), names["args"], names["kwargs"]
+
+
+def compiled_result_in(frame: FrameType) -> Any:
+    """What that wrapper is about to return. None if it raised, or keeps no name for it."""
+    return frame.f_locals.get("result")
+
+
+def _call_compiled(context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return context(function)(*args, **kwargs)
+
+
 def is_compiling() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 

@@ -28,13 +28,13 @@ class RandomState:
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
         present = RandomState(self._devices)
-        self._restore()
+        self.restore()
         try:
             yield
         finally:
-            present._restore()
+            present.restore()
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._cpu)
