@@ -74,7 +74,7 @@ class Watch:
         self._log, self._replays = WatchLog(init), Replays(references, options.quick)
         self._course, self._history, self._spikes = Course(), History(), Spikes()
         self._board: TensorBoard | None = None
-        self._rank = launched_rank()
+        self._rank, self._folder = launched_rank(), Path.cwd()
         self._next_audit = 0 if options.every else math.inf
         self._overflows_in_a_row = self._explained = self._spikes_audited = 0
         self._halts = not options.keep_going
@@ -196,7 +196,8 @@ class Watch:
             paths, lack = [], f"Step {step.number} could not be saved: {error}."
         if paths:
             others = " and ".join(path.name for path in paths[1:])
-            self._log.note(f"Step {step.number} is saved in {paths[0]}, with {others}.")
+            first = paths[0].relative_to(self._folder) if paths[0].is_relative_to(self._folder) else paths[0]
+            self._log.note(f"Step {step.number} is saved in {first}, with {others}.")
         if lack:
             self._log.note(lack)
 

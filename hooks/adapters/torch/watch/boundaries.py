@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from opscope.hooks.adapters.torch.capture.function_mode import drop_mode, put_lowest
@@ -135,4 +136,4 @@ class Boundaries:
 
 def _never_traced(method: Callable[..., Any]) -> Callable[..., Any]:
     """It imports Dynamo on its first call, as making an optimizer has done by then."""
-    return torch._disable_dynamo(lambda *args: method(*args))
+    return _disable_dynamo(lambda *args: method(*args))

@@ -73,11 +73,11 @@ class Calls:
             call.buffers = copied_buffers(parts) if function.training else []
         if call.differentiable or getattr(function, "training", True):
             call.random_state = self._random_state(tensors_in(arguments))
-        call.nodes, call.passes = range(torch.autograd._get_sequence_nr(), 0), 0
+        call.nodes, call.passes = range(torch._C._autograd._get_sequence_nr(), 0), 0
         return call
 
     def end_hiding(self, call: Call, result: Any) -> None:
-        call.nodes, call.passes = range(call.nodes.start, torch.autograd._get_sequence_nr()), None
+        call.nodes, call.passes = range(call.nodes.start, torch._C._autograd._get_sequence_nr()), None
         self._tape.end(call, tensors_in(result))
 
     def begin_backward(self, roots: Any, gradients: Any, retain: bool, create: bool, inputs: Any) -> Call:

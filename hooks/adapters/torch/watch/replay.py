@@ -60,7 +60,7 @@ class _Playing:
         self.losses: list[torch.Tensor] = []
         self._tensors: dict[int, list[torch.Tensor]] = {}
         self._results: list[Any] = []  # They may hold a tensor that is looked for by its likeness.
-        self._first_node = torch.autograd._get_sequence_nr()
+        self._first_node = torch._C._autograd._get_sequence_nr()
         self._passes_left: int | None = None
 
     def play(self, call: Call) -> None:

@@ -1,5 +1,7 @@
 """A watch of compiled code names the op, and changes nothing of what is compiled."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -29,8 +31,6 @@ def loss_function(model, compile):
 
 @pytest.fixture
 def compile():
-    from functools import partial
-
     from torch._dynamo.backends.registry import lookup_backend
 
     def backend(graph, inputs):
@@ -103,5 +103,5 @@ def test_a_nan_that_only_the_compiled_code_makes_is_blamed_on_that(runs):
         for value in (1.0, 0.0):
             compiled(torch.full((2,), value)).backward()
             optimizer.step()
-    assert [(each.record, each.step) for each in report.findings][0][1] == 1
-    assert report.findings[0].op != "backward", report
+    first = report.findings[0]
+    assert (first.kind, first.step, first.stage is None) == ("wrong", 1, False), report
