@@ -213,7 +213,10 @@ def _follow_writes(inputs: InputEdges, outputs: list[Any], graph: _TorchGraph) -
             continue
         if not any(tensor is output for output in outputs):
             # Views share one version, so this may be only a sibling of the input that was written to.
-            if not any(_root(tensor) is _root(each) for each in outputs if isinstance(each, torch.Tensor)):
+            is_sibling = any(_root(tensor) is _root(t) for t in outputs if isinstance(t, torch.Tensor))
+            # A fused loss may use its input as workspace, which leaves that input's history as it was.
+            writer = _root(tensor).grad_fn
+            if not is_sibling and writer is not None and writer._sequence_nr() >= inputs.first:
                 graph.doubt = _UNRETURNED
         elif base_edge is not None and _edge(tensor._base) != base_edge:
             views.add(id(tensor))
