@@ -50,14 +50,13 @@ FUNCTIONS = f"""
 """
 """Each is one function of its arguments, which a math library computes to within a few ulps."""
 SPECIAL_FUNCTIONS = """
-    lgamma gammaln digamma psi polygamma zeta igamma igammac gammainc gammaincc i0 i0e i1 i1e erfcx ndtri sinc
-    entr
+    lgamma gammaln digamma psi polygamma zeta igamma igammac gammainc gammaincc i0 i0e i1 i1e erfcx ndtri entr
 """
 ACTIVATIONS = """
     gelu silu mish elu selu celu softplus sigmoid expit tanh logsigmoid log_sigmoid tanhshrink hardswish
     hardsigmoid ndtr log_ndtr logaddexp logaddexp2
 """
-FORMULAS = f"{UPDATES} {ACTIVATIONS} logit xlogy xlog1py softsign"
+FORMULAS = f"{UPDATES} {ACTIVATIONS} logit xlogy xlog1py softsign sinc"
 """A kernel may compute these in several steps, and round after each."""
 
 # Ops whose results are sums of products of their inputs' elements.

@@ -85,6 +85,8 @@ class Traits:
     """Each result is a sum of products of its inputs' elements. Only a subtraction negates some."""
     chains: bool = False
     """With more than two inputs it is several products in a row."""
+    rounds_products: bool = False
+    """It may be a multiplication and then a sum, on any device."""
     scatters: bool = False
     """It adds each term straight into its result."""
     convolves: bool = False
@@ -199,6 +201,7 @@ _ROWS: list[tuple[str, Traits]] = [
     (f"add {ops.SUBTRACTIONS} mul multiply", Traits(multilinear=True)),
     (ops.SCATTERED_SUMS, Traits(multilinear=True, scatters=True)),
     ("einsum", Traits(chains=True)),
+    ("einsum tensordot inner vecdot", Traits(rounds_products=True)),
     (ops.CONVOLUTIONS, Traits(multilinear=True, convolves=True)),
     (ops.SUMS, Traits(reduction=Reduction.SUM)),
     (f"{ops.MEANS} std_mean var_mean", Traits(reduction=Reduction.MEAN)),

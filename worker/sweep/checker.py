@@ -29,6 +29,8 @@ from opscope.worker.sweep.forms import as_returned, backward_of, in_form
 
 _HOST = "cpu"
 _LONGEST_ERROR = 300
+_STARTING_SECONDS = 30
+"""What the reference process may take to import its framework."""
 
 
 class Outcome(NamedTuple):
@@ -92,7 +94,8 @@ class Checker:
             if not ran.results.outputs:
                 return Outcome("unchecked", ran.call, "it returns no tensor")
             returned = as_returned(case, ran.call, ran.results)
-            judgement = _by_law(ran, *returned) or REFERENCE.judge(*returned)
+            with REFERENCE.limited_to(self._timeout + _STARTING_SECONDS):
+                judgement = _by_law(ran, *returned) or REFERENCE.judge(*returned)
             if not (fault := judgement.fault):
                 reason = ": ".join(filter(None, (judgement.reason, judgement.detail)))
                 return Outcome("unchecked" if judgement.score is None else "pass", ran.call, reason)

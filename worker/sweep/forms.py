@@ -66,10 +66,17 @@ def backward_of(case: Case, call: OpCall, got: Results) -> OpCall | None:
         strides = recorded if recorded and len(recorded) == output.ndim else _strides(case, output)
         real, imaginary = random.uniform(-2, 2, (2, *output.shape))
         values = real + 1j * imaginary if output.dtype.kind == "c" else real
-        values *= position not in traits_of(call.op).ignored
+        values *= _has_gradient(call, position, output)
         gradients.append(as_seen_through(np.asarray(values), strides).astype(output.dtype))
         layouts.append(strides)
     return replace(call, grad_outputs=gradients, grad_strides=layouts)
+
+
+def _has_gradient(call: OpCall, position: int, output: Array) -> bool:
+    """Workspace has none, and nor have complex vectors that are right in any phase."""
+    traits = traits_of(call.op)
+    are_vectors = position in traits.loose and output.ndim == call.inputs[0].ndim
+    return position not in traits.ignored and not (are_vectors and output.dtype.kind == "c")
 
 
 def _strides(case: Case, like: Array) -> Strides:

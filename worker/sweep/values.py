@@ -9,14 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opscope.hooks.auditing.accuracy.op_class import refined
 from opscope.hooks.auditing.accuracy.precision import widened
 from opscope.hooks.auditing.trials.layouts import as_seen_through
-from opscope.hooks.auditing.trials.preconditions import values_may_change
+from opscope.hooks.auditing.trials.preconditions import range_may_change, values_may_change
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.traits import traits_of
 from opscope.hooks.tensors.formats import Limits, limits_of
 
 Random = np.random.Generator
+
+_FACTOR = 1.05
+"""Thousands of factors within this of 1 have a product that neither overflows nor vanishes."""
 
 
 class Values(NamedTuple):
@@ -64,14 +68,14 @@ VALUES = {
 
 def with_values(call: OpCall, positions: Collection[int], values: Values, random: Random) -> OpCall | None:
     """None if that changes none of the inputs at `positions`."""
-    if values.elementary and not traits_of(call.op).elementary:
+    if values.elementary and not refined(call, traits_of(call.op)).elementary:
         return None
     changed = {}
     for position in positions:
         array = call.inputs[position]
         limits = limits_of(array.dtype)
         # Complex functions have branch cuts, and infinities on which libraries differ.
-        if limits and values_may_change(call, position) and (values.backward or array.dtype.kind != "c"):
+        if limits and range_may_change(call, position) and (values.backward or array.dtype.kind != "c"):
             changed[position] = np.asarray(values.change(widened(array), limits, random))
     return _replaced(call, changed)
 
@@ -95,7 +99,9 @@ def redrawn(call: OpCall, positions: Collection[int], random: Random) -> OpCall:
         array = call.inputs[position]
         if limits_of(array.dtype) and array.dtype.kind != "c" and values_may_change(call, position):
             values = widened(array)
-            if values.size and np.isfinite(values).all():
+            if call.op.rpartition(".")[2] in ("prod", "cumprod"):
+                changed[position] = _between(1 / _FACTOR, _FACTOR, values, random)
+            elif values.size and np.isfinite(values).all():
                 changed[position] = random.uniform(values.min(), values.max(), array.shape)
     return _replaced(call, changed) or call
 

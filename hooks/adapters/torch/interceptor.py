@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -21,12 +21,19 @@ from opscope.hooks.recording.module_paths import Place
 from opscope.hooks.recording.parameter_gradients import ParameterGradient
 from opscope.hooks.recording.patch import Patch, PatchSet
 from opscope.hooks.recording.recorder import Interceptor, Recorder, own_recorder
+from opscope.hooks.vendors.registry import back_ends
 
 _STEP_IN_BACKWARD = "an optimizer's step inside a backward pass ends no step; call step() to end one"
 
 
+def _folders_of(modules: Iterable[str]) -> tuple[str, ...]:
+    specs = (importlib.util.find_spec(name.partition(".")[0]) for name in modules)
+    return tuple(folder for spec in specs if spec for folder in spec.submodule_search_locations or ())
+
+
 class TorchInterceptor(Interceptor):
-    folders = (os.path.dirname(torch.__file__),)
+    # A vendor's porting module wraps `to` and the factories, and its lines are not the user's.
+    folders = _folders_of(("torch", *back_ends("torch").values()))
     reader = TorchReader(TENSORS)
     autograd = TorchAutograd()
 

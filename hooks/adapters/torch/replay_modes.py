@@ -13,6 +13,7 @@ from opscope.hooks.ops.arguments import leaves
 from opscope.hooks.ops.traits import traits_of
 from opscope.hooks.tensors.formats import MASK_LEVEL
 
+aten = torch.ops.aten
 NOISE_SOURCE = torch.Generator()
 _ROOT_OF_SMALLEST = torch.finfo(torch.float32).tiny ** 0.5
 """The square of anything smaller underflows in a float32 accumulator."""
@@ -44,9 +45,13 @@ class Noise(PlainMode):
         self._least = 2.0**-25 if underflows else 0.0  # Half a step among float16's subnormals.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten.glu_backward.default:  # It takes a rounded sigmoid from 1, and no input shows that.
+            with self:
+                return _glu_backward(*args)
         result = func(*args, **kwargs or {})
         traits = traits_of(func.overloadpacket.__name__)
-        if func.is_view or traits.moves or traits.ties:
+        picks = func is aten.linalg_vector_norm.default and args[1:2] in ((math.inf,), (-math.inf,))
+        if func.is_view or traits.moves or traits.ties or picks:
             return result
         # The logarithm of a rounded sum near 1 is off by that rounding, however small it is itself.
         least = self._size if traits.adds_one and not traits.pointwise else self._least
@@ -58,6 +63,12 @@ class Noise(PlainMode):
                 signs = torch.randint(2, tensor.shape, generator=NOISE_SOURCE, dtype=torch.int8)
                 tensor.addcmul_(steps, signs.mul_(2).sub_(1))
         return result
+
+
+def _glu_backward(gradient: torch.Tensor, halves: torch.Tensor, axis: int) -> torch.Tensor:
+    value, gate = halves.chunk(2, axis)
+    gate = gate.sigmoid()
+    return torch.cat([gradient * gate, gradient * value * gate * (1 - gate)], axis)
 
 
 class WithoutProducts(PlainMode):

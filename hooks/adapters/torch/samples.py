@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import pkgutil
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -57,9 +58,9 @@ class OpInfoSamples(Samples):
             return None
         function = pkgutil.resolve_name(call.function)
         if inspect.isfunction(function) and "inplace" in inspect.signature(function).parameters:
-            return replace(call, template=(args, {**kwargs, "inplace": True}), changes=(0,))
+            return dataclasses.replace(call, template=(args, {**kwargs, "inplace": True}), changes=(0,))
         if hasattr(torch.Tensor, f"{name}_") and call.function in (f"torch.{name}", f"torch.Tensor.{name}"):
-            return replace(call, op=f"{name}_", function=f"torch.Tensor.{name}_", changes=(0,))
+            return dataclasses.replace(call, op=f"{name}_", function=f"torch.Tensor.{name}_", changes=(0,))
         return None
 
     def takes_out(self, call: OpCall) -> bool:
@@ -145,10 +146,16 @@ def _unwrapped(entry: Any, sample: Any) -> tuple[Any, Any, Any]:
     function = _function_of(entry)
     if entry.op is not function:
         try:
-            with _StopAt(_op_of(function or entry.op, entry).name):
+            # The wrapper of a random op saves the device's generator, which a new device may lack.
+            with (
+                mock.patch("torch.testing._utils.freeze_rng_state", lambda: torch.random.fork_rng([])),
+                _StopAt(_op_of(function or entry.op, entry).name),
+            ):
                 entry.op(*args, **kwargs)
         except _Reached as reached:
             function, args, kwargs = reached.args
+        else:
+            function = None if inspect.isfunction(function) else function  # Its arguments are others.
     return function, args, kwargs
 
 
@@ -156,6 +163,8 @@ def _call_of(entry: Any, sample: Any) -> OpCall | str:
     function, args, kwargs = _unwrapped(entry, sample)
     if function is None:
         return "OpInfo's sample calls no function of this name"
+    if options := [each for each in kwargs.values() if dataclasses.is_dataclass(each)]:
+        return f"an argument is a {type(options[0]).__name__}"
     op = _op_of(function, entry)
     if entry.name.startswith(_PYTHON_PACKAGES):
         op = Op(entry.name, f"torch.{entry.name}", "torch")

@@ -15,13 +15,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opscope.hooks.auditing.accuracy.op_class import OpClass, class_of, sources_of, terms_of
+from opscope.hooks.auditing.accuracy.op_class import (
+    OpClass,
+    class_of,
+    normalises_one_element,
+    sources_of,
+    terms_of,
+)
 from opscope.hooks.auditing.accuracy.pair import Pair, row_sizes
 from opscope.hooks.auditing.accuracy.precision import has_exact_operands, largest_finite
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
+from opscope.hooks.ops.arguments import leaves
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.traits import Traits
-from opscope.hooks.tensors.formats import MASK_LEVEL, Limits, accumulator_eps, limits_of, sum_error
+from opscope.hooks.tensors.formats import MASK_LEVEL, Limits, accumulator_eps, is_mask, limits_of, sum_error
 
 FALSE_ALARM_RATE = 1e-5
 """The chance that a correct result is blamed. An audit of 2,000 results then errs once in 50."""
@@ -86,8 +93,9 @@ class Allowance:
         allowed += floor
         if scale is None:
             return allowed
-        # Independent errors add in quadrature.
-        return np.clip(self.ceiling, allowed, np.hypot(allowed, self.of_scale * scale), out=allowed)
+        # The ceiling was set by the ordinary elements. Independent errors add in quadrature.
+        ceiling = np.where(is_mask(expected.real), math.inf, self.ceiling)
+        return np.clip(ceiling, allowed, np.hypot(allowed, self.of_scale * scale), out=allowed)
 
     def wider_by(self, ulps: float, limits: Limits, elements: int, spreads: bool) -> Allowance:
         """With room for a further error of so many ulps of the scale, which has no direction."""
@@ -125,6 +133,8 @@ def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allow
     absolute = _RESULT_ULPS * limits.smallest_kept + _underflow(traits, terms, eps)
     if not terms:
         absolute += arithmetic * _median_size(pair)
+    if traits.centres:
+        absolute += _RESULT_ULPS * accumulator * _lone_element_scale(call)
     tail = 0.0
     if traits.adds_one:
         one = largest_finite(sources_of(call)[0]) if call.backward else 1.0
@@ -159,6 +169,7 @@ def perturbation_eps(call: OpCall, traits: Traits, eps: float) -> float:
 def _partial_roundings(call: OpCall, pair: Pair, traits: Traits, terms: float, eps: float) -> int:
     is_one_short_sum = pair.got.size == 1 and terms <= _LONGEST_UNSPLIT and not traits.scatters
     rounds_once = is_one_short_sum and not call.backward and len(call.inputs) <= 2
+    rounds_once &= not traits.rounds_products
     return 0 if rounds_once and has_exact_operands(call, eps) else _PARTIAL_ROUNDINGS
 
 
@@ -168,6 +179,16 @@ def _underflow(traits: Traits, terms: float, eps: float) -> float:
     assert limits
     lost = terms * limits.smallest_kept
     return math.sqrt(lost) if traits.root_of_squares else lost
+
+
+def _lone_element_scale(call: OpCall) -> float:
+    """A norm scales an element and its mean apart. No perturbation shows that, if the two are the same."""
+    if not normalises_one_element(call):
+        return 0.0
+    factors = (*call.inputs[:2], *(sources_of(call) if call.backward else ()))
+    size = math.prod(max(1.0, largest_finite(array)) for array in factors)
+    *_, least_variance = 1e-5, *(leaf for leaf in leaves(call.template) if type(leaf) is float and leaf > 0)
+    return size / math.sqrt(least_variance)
 
 
 def _median_size(pair: Pair) -> float:

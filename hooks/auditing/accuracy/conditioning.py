@@ -119,9 +119,10 @@ def _jittered(array: Array, size: float, block_length: int, generator: np.random
         return wide
     flat = wide.ravel(order="K")
     size = np.copysign(max(abs(size), _FINEST), size)
+    lower_end = -1 if flat.real.min(initial=0) == -1 else 1
     for start in range(0, flat.size, _CHUNK):
         chunk = flat[start : start + _CHUNK]
         factors = random_signs(chunk.size, block_length, generator) * np.float64(size) + 1
         # An exact 1 is often the end of a domain, and is seldom the result of rounding.
-        np.multiply(chunk, factors, out=chunk, where=np.abs(chunk) != 1)
+        np.multiply(chunk, factors, out=chunk, where=(chunk != 1) & (chunk != lower_end))
     return wide

@@ -14,7 +14,7 @@ from opscope.hooks.auditing.accuracy.error_statistics import NO_PATTERN, Pattern
 from opscope.hooks.auditing.accuracy.errors import error_ratios, errors_of
 from opscope.hooks.auditing.accuracy.op_class import OpClass, class_of, terms_of
 from opscope.hooks.auditing.accuracy.pair import Pair
-from opscope.hooks.auditing.accuracy.precision import widened
+from opscope.hooks.auditing.accuracy.precision import largest_finite, widened
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.judgement import Fault
 from opscope.hooks.auditing.results import Evidence
@@ -115,6 +115,9 @@ class RoundedCriterion(_AllowanceCriterion):
         return self.score > 1 and not hopeless and not (replays >= 8 and not errors.outside)
 
     def limit(self, ceiling: float) -> None:
+        scale = self._scale.rows.max() if self._scale else 0
+        if largest_finite(self.pair.expected) < FLOAT32_EPS * scale:
+            return  # It has cancelled altogether, so its own size is no measure.
         if ceiling < self._allowance.ceiling:
             self._allowance = replace(self._allowance, ceiling=ceiling)
             self._measure()
@@ -159,9 +162,13 @@ class RoundedCriterion(_AllowanceCriterion):
 
 def _is_tainted(call: OpCall, traits: Traits) -> bool:
     """Whether a NaN or Inf went in, other than a mask that the op is meant to take."""
-    arrays = [a for a in (*call.inputs, *(call.grad_outputs or ())) if a is not None and limits_of(a.dtype)]
-    masked = traits.saturates or traits.selects
-    return any((~np.isfinite(a) & ~(masked & (a == -np.inf))).any() for a in arrays)
+    for position, array in enumerate((*call.inputs, *(call.grad_outputs or ()))):
+        may_mask = position >= 3 if traits.attends else traits.saturates or traits.selects
+        if array is None or not limits_of(array.dtype):
+            continue
+        if (~np.isfinite(array) & ~(may_mask & (array == -np.inf))).any():
+            return True
+    return False
 
 
 def _share(count: int | np.integer, pair: Pair) -> str:

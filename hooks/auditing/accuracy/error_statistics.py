@@ -60,8 +60,8 @@ def pattern_of(
         return NO_PATTERN
     got, expected = got[chosen], expected[chosen]
     size = np.abs(expected)
-    ulp = eps * size + allowance.absolute + allowance.neighbours * np.median(size)
     scales = pair.sampled(pair.from_rows(scale.rows))[chosen] if scale else np.zeros(chosen.size)
+    ulp = eps * size + allowance.absolute + allowance.neighbours * np.median(size)
     moves = [move[chosen] for move in scale.moves] if scale else []
     sample = _Sample(got - expected, expected, ulp, ulp + allowance.tail, scales, moves)
     patterns = [_bias(sample, eps, pair.role == "grad_input"), _scatter(sample, allowance.scatter)]
@@ -80,6 +80,8 @@ def _bias(sample: _Sample, eps: float, backward: bool) -> Pattern:
     errors, expected, ulp, noise, scale, moves = sample
     weights = expected / (noise**2 + (eps / 2 * scale) ** 2)
     total = weights @ expected
+    if total < errors.size:  # The results have cancelled to less than their noise, in the replay too.
+        return NO_PATTERN
     bias = weights @ errors / total
     # A backward formula amplifies whatever bias its saved forward results are allowed.
     systematic = np.abs(weights) @ (np.maximum(ulp, eps * scale) if backward else ulp) / total
@@ -121,13 +123,20 @@ def _scatter(sample: _Sample, of_scale: float, among: Array | slice = _ALL) -> P
 
 
 def _truncation(sample: _Sample, eps: float) -> Pattern:
-    """Whether results that lie just below a value of the dtype are never rounded up to it."""
+    """Whether results that lie just below a value of the dtype are never rounded up to it.
+
+    A factor that was rounded down has that effect too. But it takes other results below their floor, or, if
+    it is nearly a power of two, drops about as much from each.
+    """
     errors, expected, *_ = sample
     spacing = eps * 2 ** np.floor(np.log2(np.abs(expected)))
     fell = -errors * np.sign(expected) / spacing
     dropped = np.mod(np.abs(expected) / spacing, 1)
     due_up = (dropped > 0.6) & (dropped < 0.95)
-    if np.count_nonzero(due_up) < _FEWEST_TRUNCATED or np.mean(np.abs(fell - dropped)[due_up] < 0.01) < 0.95:
+    floored = np.abs(fell - dropped)[(dropped > 0.02) & (dropped < 0.98)] < 0.01
+    if np.count_nonzero(due_up) < _FEWEST_TRUNCATED or floored.mean() < 0.98:
+        return NO_PATTERN
+    if min(np.mean(dropped < 0.2), np.mean(dropped > 0.8)) < 0.05:
         return NO_PATTERN
     return Pattern(2 * float(fell[due_up].max()), "is truncated toward zero instead of rounded to nearest")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from opscope.hooks.ops.call import Array, OpCall
@@ -44,6 +45,17 @@ def class_of(call: OpCall, traits: Traits) -> OpClass:
         return OpClass.POINTWISE
     is_sum = traits.multilinear and not (traits.chains and len(call.inputs) > 2)
     return OpClass.SUM if is_sum else OpClass.COMPOSITE
+
+
+def normalises_one_element(call: OpCall) -> bool:
+    """Whether each mean that a norm takes away is that of a single element."""
+    shape, extent = call.inputs[0].shape, call.argument(1, "normalized_shape")
+    if "native_batch_norm" in call.op:
+        trains = any(each is True for each in call.template[0])
+        return trains and math.prod(shape) == shape[1]
+    if call.op.endswith("layer_norm"):
+        return isinstance(extent, Sequence) and math.prod(extent) == 1
+    return call.op == "group_norm" and extent == math.prod(shape[1:])
 
 
 def sources_of(call: OpCall) -> list[Array]:

@@ -97,8 +97,9 @@ def _formula_fault(function: Callable[..., Any], call: OpCall, got: Results, tra
         return None
     for pair in pairs:
         differences = differences_in_float64(function, call, pair.position, pair.expected)
-        # In the tail of a formula that adds 1, the forward itself is no better than an ulp of 1.
-        least = FORMULA_ERROR**2 * max(map(largest_finite, weights_of(call))) if traits.adds_one else 0.0
+        # A formula that adds 1 or takes a mean away is no better than an ulp of that, in float64 too.
+        cancels = traits.adds_one or traits.centres
+        least = FORMULA_ERROR**2 * max(map(largest_finite, weights_of(call))) if cancels else 0.0
         direction = random_direction(differences.point, generator)
         for moving in (direction, direction * (differences.point != 0)):  # Most kinks are at 0.
             found = check_direction(differences, moving, steps_for(eps_of("float64"))).discrepancy

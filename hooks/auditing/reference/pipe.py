@@ -24,6 +24,10 @@ _GRAIN = 1 << 22
 _SHARED_AT_ONCE = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # Half the cost of a fault per page.
 
 
+class AnswerOverdue(Exception):
+    """The other side is still at work."""
+
+
 def new_memory() -> int:
     """A file descriptor of memory with no name, so that nothing outlives the two processes."""
     if hasattr(os, "memfd_create"):
@@ -38,7 +42,7 @@ class Channel:
         self._memory = memory
         self._mapped: Array = np.empty(0, np.uint8)
 
-    def ask(self, request: object) -> Any:
+    def ask(self, request: object, timeout: float | None = None) -> Any:
         stream = io.BytesIO()
         pickler = _Pickler(stream)
         pickler.dump(request)
@@ -49,6 +53,8 @@ class Channel:
         for offset, elements in pickler.placed.values():
             self._mapped[offset : offset + elements.nbytes] = np.frombuffer(raw_bytes(elements), np.uint8)
         self._connection.send((self._mapped.size, stream.getvalue()))
+        if timeout is not None and not self._connection.poll(timeout):
+            raise AnswerOverdue(f"it ran for more than {timeout:g} s")
         return self._connection.recv()
 
     def has_request(self) -> bool:

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.judgement import Extent, Judgement
 from opscope.hooks.auditing.reference import pickling
-from opscope.hooks.auditing.reference.pipe import Channel, new_memory
+from opscope.hooks.auditing.reference.pipe import AnswerOverdue, Channel, new_memory
 from opscope.hooks.auditing.reference.replay import Replay
 from opscope.hooks.frameworks.graphs import GraphReplay
 from opscope.hooks.frameworks.registry import FRAMEWORKS
@@ -46,6 +46,17 @@ class Reference:
         self._lock = threading.RLock()
         self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
         self._ran_user_code = False
+        self._timeout: float | None = None
+
+    @contextlib.contextmanager
+    def limited_to(self, seconds: float) -> Iterator[None]:
+        """For each answer. On made-up values, a kernel may loop for ever in float64 alone."""
+        with self._lock:
+            self._timeout = seconds
+            try:
+                yield
+            finally:
+                self._timeout = None
 
     def warm_up(self) -> None:
         """Returns at once. The process imports the frameworks that this one has, while the caller goes on."""
@@ -85,11 +96,13 @@ class Reference:
             try:
                 channel = self._start()
                 self._ran_user_code |= _has_user_code(function)
-                return channel.ask(request(pickled))
+                return channel.ask(request(pickled), self._timeout)
             except (EOFError, ConnectionError):
                 return Judgement(reason=REFERENCE_LOST, detail=f"its process {_ending(self.stop())}")
             except BaseException as error:
                 self.stop()  # Its answer would be taken for that of the next call.
+                if isinstance(error, AnswerOverdue):
+                    return Judgement(reason=REFERENCE_FAILED, detail=str(error))
                 if isinstance(error, OSError) and error.errno:  # Such as a limit on memory or on processes.
                     return Judgement(reason=REFERENCE_LOST, detail=f"it could not be given the call: {error}")
                 raise

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opscope.hooks.auditing.trials.preconditions import values_may_change
+from opscope.hooks.auditing.trials.preconditions import may_be_broadcast
 from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.tensors.guards import contiguous_strides, distinct_part
 
@@ -67,9 +67,7 @@ def laid_out(call: OpCall, positions: Collection[int], layout: Layout, offset: i
     inputs, strides, offsets = list(call.inputs), list(call.strides), dict(call.offsets)
     for position in positions:
         steps = layout(inputs[position].shape)
-        if steps is None or (
-            0 in steps and (position in call.changes or not values_may_change(call, position))
-        ):
+        if steps is None or (0 in steps and not may_be_broadcast(call, position)):
             continue
         inputs[position], strides[position] = as_seen_through(inputs[position], steps), steps
         if offset:

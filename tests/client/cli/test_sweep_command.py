@@ -26,8 +26,10 @@ FAULTS = {
     "round": ("halves", "forward"),
     "neg": ("in place", "forward"),
     "sqrt": ("", "output 0 is float64"),
+    "rand_like": ("length", "do not follow uniform"),
 }
 OTHERS = {"sub": "pass", "nan_to_num": "unsupported", "empty_like": "unchecked", "equal": "unchecked"}
+OTHERS |= {"randn": "pass", "instance_norm": "pass"}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +79,7 @@ def test_a_failure_is_shrunk(swept):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", sorted({*FAULTS} - {"sqrt"}))
+@pytest.mark.parametrize("op", sorted({*FAULTS} - {"sqrt", "rand_like"}))
 def test_a_repro_shows_the_fault_on_the_device_and_not_on_the_host(swept, toy, op):
     def verdicts(path):
         statuses = []

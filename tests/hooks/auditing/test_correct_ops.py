@@ -41,6 +41,30 @@ def test_correct_kernels_pass_and_are_all_checked(audit, dtype):
     assert {unchecked.op for unchecked in report.unchecked} <= {"empty", "randn_like"}
 
 
+def at_the_edges(dtype):
+    def leaf(*shape, scale=1):
+        return (torch.randn(shape) * scale).to(dtype).requires_grad_()
+
+    pooled, indices = F.max_pool1d(leaf(1, 2, 20), 3, 1, return_indices=True)
+    results = [
+        F.glu(leaf(20, 40, scale=20)),
+        F.layer_norm(leaf(9, 1, scale=9), (1,), leaf(1)),
+        F.normalize(leaf(9, 1), torch.inf),
+        torch.native_batch_norm(leaf(1, 1278, 1, scale=9), *[None] * 4, True, 0.1, 1e-5)[0],
+        F.max_unpool1d(pooled, indices, 3, 1),
+        torch.linalg.svd(leaf(2, 4).float()).Vh,
+        *(torch.tensordot(leaf(2, 2, 1), leaf(2, 1, 2), ([0, 1], [2, 0])) for _ in range(20)),
+        torch.erf(leaf(400, scale=1e-3)),
+        torch.digamma(torch.tensor([-1.0, -2.5], dtype=dtype, requires_grad=True)),
+    ]
+    torch.autograd.backward(results, [torch.randn_like(result) for result in results])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_formulas_that_cancel_or_round_a_constant_pass(audit, dtype):
+    assert [each.record for each in audit(at_the_edges, dtype).findings if each.kind == "wrong"] == []
+
+
 def test_a_kernels_workspace_may_have_any_shape(audit, replace_kernel):
     def step():
         torch.native_batch_norm(

@@ -34,6 +34,7 @@ def test_a_convolution_is_judged_at_hf32_only_while_that_is_allowed(audit):
 def test_a_script_that_is_ported_by_patching_is_audited(audit):
     report = audit("ported")
     assert [(finding.kind, finding.op) for finding in report.findings] == [("lossy", "to")]
+    assert report.findings[0].file.endswith("steps.py")
     assert report.complete
 
 

@@ -89,6 +89,7 @@ _UNDECLARED: dict[str, tuple[tuple[str, ...], int, int, tuple[int, str] | None]]
     "embedding": (("weight",), 1, -1, (3, "max_norm")),
     "embedding_bag": (("weight",), 1, -1, (3, "max_norm")),
 }
+_DEFAULTS = {"use_input_stats": True}
 _NAMESPACES = ("nn.functional", "linalg", "special", "fft", "nn.init", "", "sparse", "nested", "_C._nn")
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _OWN_LIBRARIES = ("aten", "prims", "quantized")
@@ -183,7 +184,7 @@ def _picking(
 ) -> Callable[[tuple[Any, ...], dict[str, Any]], Iterator[Any]]:
     def pick(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
         def given(position: int, name: str) -> Any:
-            return args[position] if position < len(args) else kwargs.get(name)
+            return args[position] if position < len(args) else kwargs.get(name, _DEFAULTS.get(name))
 
         if switch is None or given(*switch):
             for parameter in parameters:

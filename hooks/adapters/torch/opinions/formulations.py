@@ -37,11 +37,14 @@ _NOT_DERIVATIVES = frozenset(
     """
     ctc_loss fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
     fake_quantize_learnable_per_tensor_affine fake_quantize_learnable_per_channel_affine
-    fused_moving_avg_obs_fake_quant nextafter
+    fused_moving_avg_obs_fake_quant nextafter max_unpool1d max_unpool2d max_unpool3d
     cholesky cholesky_ex cholesky_inverse cholesky_solve eigh eigvalsh
     """.split()  # noqa: SIM905
 )
-"""`ctc_loss` is right only behind a `log_softmax`. The last row reads one triangle of a symmetric matrix."""
+"""`ctc_loss` is right only behind a `log_softmax`, and an unpooling only if equal indices have equal values.
+
+The last row reads one triangle of a symmetric matrix.
+"""
 
 
 def formulation_of(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,6 +63,10 @@ def has_true_gradient(call: OpCall) -> bool:
         return padding is None and not by_frequency and not call.changes
     if name == "embedding_bag":
         return not call.argument(5, "scale_grad_by_freq") and not call.changes
+    if name == "svd":  # The further vectors of full matrices are arbitrary, and their gradient is ignored.
+        rank, axes = min(call.inputs[0].shape[-2:]), call.inputs[0].ndim
+        matrices = [each for each in call.grad_outputs or () if each is not None and each.ndim == axes]
+        return all(min(each.shape[-2:]) == rank for each in matrices)
     return name not in _NOT_DERIVATIVES and not call.template[1].get("hermitian")
 
 

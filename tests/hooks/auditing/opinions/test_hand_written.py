@@ -192,6 +192,19 @@ def test_the_check_changes_neither_the_programs_state_nor_its_random_state(opaqu
     assert (report.findings, reasons(report, "Fused")) == ([], [])
 
 
+@pytest.mark.parametrize("view", [False, True])
+@pytest.mark.parametrize("factor", [1, 1.2])
+def test_a_fused_loss_that_leaves_its_gradient_in_its_input(view, factor):
+    def forward(ctx, logits):
+        loss = logits.logsumexp(-1).sum()
+        ctx.gradient = logits.copy_(logits.softmax(-1) * factor).detach()
+        return loss
+
+    loss = function(forward, lambda ctx, g: g * ctx.gradient).apply
+    report = audited(train, lambda x: loss((x * 2).view(4, -1) if view else x * 2))
+    assert (blamed(report), reasons(report, "Fused")[1:]) == ([] if factor == 1 else ["Fused.0.backward"], [])
+
+
 def test_a_forward_that_does_not_repeat_is_unchecked():
     generator = torch.Generator().manual_seed(0)
 
