@@ -7,6 +7,7 @@ import os
 import runpy
 import signal
 import sys
+from functools import partial
 
 from opscope.client.cli.target import require_file
 from opscope.client.errors import UsageError
@@ -38,8 +39,7 @@ def run_init(arguments: argparse.Namespace) -> None:
 def run_here(target: str | Script) -> None:
     from opscope.client.in_process import function_named
 
-    # The command takes SIGTERM as an interrupt, which is not what a pool expects of its processes.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    os.register_at_fork(after_in_child=partial(_restore_sigterm, signal.getsignal(signal.SIGTERM)))
     try:
         if isinstance(target, Script):
             _run_script(target)
@@ -58,6 +58,12 @@ def print_error(error: BaseException) -> None:
     from opscope.worker.execution.runner import Runner
 
     print(Runner.describe(error)[2], end="", file=sys.stderr)
+
+
+def _restore_sigterm(commands_handler: object) -> None:
+    """The command takes SIGTERM for an interrupt, which is not what a pool expects of its processes."""
+    if signal.getsignal(signal.SIGTERM) is commands_handler:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _run_script(script: Script) -> None:

@@ -77,7 +77,7 @@ def fully_sharded(dtype=torch.float32):
     train(model, after_backward=clipping(model))
 
 
-def tensor_parallel(dtype=torch.float32):
+def tensor_parallel(dtype=torch.float32, steps=2):
     from torch.distributed.tensor import Replicate, Shard
     from torch.distributed.tensor import parallel as tp
 
@@ -89,12 +89,17 @@ def tensor_parallel(dtype=torch.float32):
         "head": tp.ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
     }
     model = tp.parallelize_module(Tagger().to(dtype), mesh(), plan)
-    train(model, own_data=False, after_backward=clipping(model), optimizer=optimizer_for(dtype))
+    train(model, own_data=False, steps=steps, after_backward=clipping(model), optimizer=optimizer_for(dtype))
 
 
 data_parallel_bfloat16 = partial(data_parallel, torch.bfloat16)
 fully_sharded_bfloat16 = partial(fully_sharded, torch.bfloat16)
 tensor_parallel_bfloat16 = partial(tensor_parallel, torch.bfloat16)
+
+
+def tensor_parallel_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        tensor_parallel(steps=1)
 
 
 def sharded_from_meta_and_checkpointed():

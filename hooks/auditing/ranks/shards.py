@@ -9,6 +9,7 @@ Whatever fits neither case gets a caveat, and is not judged.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -16,10 +17,12 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.hooks.auditing.gaps import ON_SHARDS
-from opscope.hooks.ops.record import Record, TensorEntry, content_id
+from opscope.hooks.ops.record import Record, StoredValue, TensorEntry, content_id
 from opscope.hooks.ops.traits import plain_name, traits_of
 from opscope.hooks.recording.sink import Copy
 from opscope.hooks.tensors.arrays import raw_bytes
+from opscope.hooks.tensors.dtypes import numpy_dtype
+from opscope.hooks.tensors.formats import limits_of
 
 _TAKES_A_SHAPE = frozenset(
     {"view", "reshape", "unflatten", "expand", "broadcast_to", "_unsafe_view", "new_zeros", "repeat"}
@@ -142,7 +145,7 @@ def _after(entries: Sequence[TensorEntry], moves: Sequence[Redistribution]) -> l
             raise _Unjudgeable
         sharding = after.sharding and entry.sharding and after.sharding._replace(shape=entry.sharding.shape)
         moved = replace(entry, shape=layout.shape, strides=layout.strides, sharding=sharding)
-        moved.summary_source, moved.value_source = after.summary_source, after.value_source
+        moved.summary_source, moved.value_source = after.summary_source, _stored_as(after, entry.dtype)
         result.append(moved)
     if any(move.contents not in {each.contents for each in moves if each not in unused} for move in unused):
         raise _Unjudgeable
@@ -150,7 +153,21 @@ def _after(entries: Sequence[TensorEntry], moves: Sequence[Redistribution]) -> l
 
 
 def _is_of(move: Redistribution, entry: TensorEntry) -> bool:
-    return entry.content_id == move.before.content_id and _kinds(entry) == _kinds(move.before)
+    """Under autocast, it is a narrower copy of the entry that is redistributed."""
+    before = move.before
+    if _kinds(entry) != _kinds(before) or math.prod(entry.shape) != math.prod(before.shape):
+        return False
+    stored = _stored_as(entry, before.dtype)
+    return (stored and stored.id) == before.content_id
+
+
+def _stored_as(entry: TensorEntry, dtype: str) -> StoredValue | None:
+    stored = entry.stored_value()
+    if stored is None or entry.dtype == dtype or not (limits_of(entry.dtype) and limits_of(dtype)):
+        return stored
+    with np.errstate(all="ignore"):
+        elements = stored.read().astype(numpy_dtype(dtype))
+    return Copy(content_id(dtype, raw_bytes(elements)), elements)
 
 
 def _kinds(entry: TensorEntry) -> list[str]:

@@ -12,7 +12,7 @@ def summary_of(path):
     return [(f["op"], f["rank"], f["ranks"]) for f in report["findings"]], report["stopped"]
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_on_the_pool_a_rank_that_raises_is_named_and_the_findings_are_kept(cli, programs, tmp_path):
     where = "--devices", "cpu:0,cpu:1", "--nproc", "2"
     done = cli("audit", programs / "ranked_steps.py", *where, "--json", "a.json", "--", "fail", 1, "raises")

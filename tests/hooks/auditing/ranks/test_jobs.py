@@ -12,6 +12,7 @@ CORRECT = [
         for split in ("data_parallel", "fully_sharded", "tensor_parallel")
         for dtype in ("", "_bfloat16")
     ),
+    "tensor_parallel_autocast",
     "new_memory_is_nan",
     "new_memory_is_inf",
     "sharded_and_compiled",
@@ -51,7 +52,7 @@ def report(torchrun, programs, tmp_path_factory):
 def test_a_correct_job_is_clean_and_complete(report, name):
     assert report(name)["findings"] == []
     assert report(name)["complete"]
-    assert report(name)["notes"] == []
+    assert [note for note in report(name)["notes"] if not note.startswith("Autocast")] == []
 
 
 @pytest.mark.parametrize("name", FAULTY)

@@ -294,3 +294,15 @@ def test_reduced_float32_precision_is_recorded(cpu_formats):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert trace[0].precision == {"bf16_matmul": True}
+
+
+def test_an_initialiser_that_a_library_has_wrapped_is_still_the_frameworks_own(monkeypatch):
+    original = torch.nn.init.normal_
+
+    def normal_(tensor, **settings):
+        return original(tensor, **settings)
+
+    monkeypatch.setattr(torch.nn.init, "normal_", normal_)
+    with capture() as trace:
+        original(torch.zeros(3))
+    assert (trace["normal_.0.forward"].kind, trace[-1].function) == ("builtin", "torch.nn.init.normal_")
