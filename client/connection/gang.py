@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
+from typing import Any
 
 from opscope.broker import protocol
 from opscope.client.connection.io_loop import IoLoop
@@ -22,6 +24,7 @@ from opscope.client.request import Request, RequestOptions
 from opscope.client.shipping.packing import Packed
 from opscope.client.shipping.snapshot import Snapshot
 
+_NO_REQUEST = -1
 _CAUSE_SECONDS = 10.0  # How long an error that only tells of a lost rank waits for that rank's own.
 
 
@@ -33,7 +36,7 @@ class Gang:
         options: RequestOptions,
     ) -> None:  # fmt: skip
         """`ranks` differ only in their callbacks. Each start takes one of `first_ids`, for its rank 0."""
-        self.future = RequestFuture(0, self)
+        self.future = RequestFuture(_NO_REQUEST, self)
         self._io, self._first_ids, self._requests, self._packed = io, first_ids, ranks, packed
         self._retries, self._options = options.retries, options._replace(retries=0)
         self._arguments = Snapshot(packed, io.limits, io.pool, io.local)
@@ -67,7 +70,7 @@ class Gang:
     def is_pending(self, id: int) -> bool:
         return bool(self._ranks)
 
-    def rank_ended(self, rank: int, future: RequestFuture) -> None:
+    def rank_ended(self, rank: int, future: Future[Any]) -> None:
         """Called when a rank's future is done, and when the rank has left the cluster, in either order."""
         with self._lock:
             if not self._ranks or self._ranks[rank].future is not future:
@@ -106,6 +109,7 @@ class Gang:
         elif not self.future.cancelled():
             self.future.settle([Future.result(future) for future in futures])
         self.future.leave_cluster(cancelled=False)
+        self.future._owner = self._io  # Or it would keep the arguments, and by a cycle its own results.
 
     def _retry(self) -> bool:
         if not self._retries:
@@ -126,7 +130,7 @@ class _RankFuture(RequestFuture):
     def __init__(self, id: int, io: IoLoop, gang: Gang, rank: int) -> None:
         super().__init__(id, io)
         self._gang, self._rank = gang, rank
-        Future.add_done_callback(self, lambda _: gang.rank_ended(rank, self))
+        Future.add_done_callback(self, partial(gang.rank_ended, rank))
 
     def start(self, info: RequestInfo) -> None:
         super().start(info)

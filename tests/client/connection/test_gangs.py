@@ -1,3 +1,7 @@
+import gc
+import weakref
+
+import numpy as np
 import psutil
 import pytest
 
@@ -42,6 +46,21 @@ def test_ranks_get_the_variables_of_torchrun_and_later_requests_do_not(client, j
     assert list(first.values()) == ["0", "0", "2", "2", "127.0.0.1", second["MASTER_PORT"]]
     assert list(second.values())[:2] == ["1", "1"]
     assert client.run(job("place"), *names) == dict.fromkeys(names)
+
+
+def test_a_gang_that_has_ended_keeps_neither_its_arguments_nor_its_results(client, until):
+    argument = np.ones(100_000)
+    gc.disable()
+    try:
+        future = client.options(nproc=2).submit("numpy.negative", argument)
+        assert [result.sum() for result in future.result()] == [-100_000] * 2
+        given, taken = weakref.ref(argument), weakref.ref(future.result()[1])
+        del argument
+        until(lambda: given() is None, 5)
+        del future
+        until(lambda: taken() is None, 5)
+    finally:
+        gc.enable()
 
 
 def test_gangs_and_single_requests_of_two_clients_all_run(client, shared_cluster, job, tmp_path_factory):
