@@ -27,7 +27,8 @@ from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
 from opscope.hooks.auditing.accuracy.op_class import OpClass, class_of, refined
 from opscope.hooks.auditing.accuracy.pair import paired
 from opscope.hooks.auditing.accuracy.precision import widened
-from opscope.hooks.auditing.judge import judge
+from opscope.hooks.auditing.accuracy.deviations import deviations_for
+from opscope.hooks.auditing.opinions.review import Review
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import Replayer
 
@@ -37,6 +38,12 @@ LADDER = [1e-7 * 2 ** (step / 2) for step in range(44)]
 """The sizes among which the smallest fault that is found is sought."""
 LADDER_CALLS = 25
 REPLAYER = adapter("torch", Replayer)
+REVIEW = Review()
+
+
+def judge(call, got):
+    """With its second opinions, as in an audit."""
+    return REVIEW.judge(call, got, None, (), None, deviations_for(call))
 
 
 def judge_blames(call, got):
