@@ -24,10 +24,10 @@ from rich.table import Table
 
 from opscope.client import audit
 from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
+from opscope.hooks.auditing.accuracy.deviations import deviations_for
 from opscope.hooks.auditing.accuracy.op_class import OpClass, class_of, refined
 from opscope.hooks.auditing.accuracy.pair import paired
 from opscope.hooks.auditing.accuracy.precision import widened
-from opscope.hooks.auditing.accuracy.deviations import deviations_for
 from opscope.hooks.auditing.opinions.review import Review
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import Replayer
