@@ -8,8 +8,10 @@ from opscope.client.cli.report_files import ReportFiles, add_report_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="FILE_A", help="the trace to compare against")
-    parser.add_argument("b", metavar="FILE_B", help="the other trace")
+    parser.add_argument("a", metavar="FILE_A", help="the trace to compare against, such as the plain run")
+    parser.add_argument(
+        "b", metavar="FILE_B", help="the other trace; either may be the -o name of a run with ranks"
+    )
     parser.add_argument(
         "--map",
         metavar="PATH_A=PATH_B",
@@ -24,8 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from opscope.client.cli.console import progress
     from opscope.client.comparison.compare import compare
+    from opscope.client.comparison.run import trace_files
 
-    files = ReportFiles(arguments, inputs=[arguments.a, arguments.b])
+    files = ReportFiles(arguments, inputs=[*trace_files(arguments.a), *trace_files(arguments.b)])
     with files.keeping_findings(), progress("comparing", total=100) as show:
         report = compare(
             arguments.a,

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from opscope.client.comparison.alignment import loose_ends
 from opscope.client.comparison.error_model import (
@@ -23,12 +22,12 @@ from opscope.client.comparison.error_model import (
 from opscope.client.comparison.inherited_error import InheritedError
 from opscope.client.comparison.lineage import Handed, Lineage
 from opscope.client.comparison.operands import VISIBLE, Operand, Operands
+from opscope.client.comparison.result import Status
 from opscope.client.comparison.side import Side, traits
 from opscope.hooks.auditing.gaps import UNUSED_RANDOM
 from opscope.hooks.ops.record import Record
 from opscope.hooks.ops.traits import UNINITIALISED
 
-Status = Literal["agrees", "begins", "inherits", "amplifies", "unchecked"]
 _GAIN_OF_NOISE = 100
 """A result that has cancelled further than this may be mostly rounding."""
 

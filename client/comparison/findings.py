@@ -14,7 +14,7 @@ from opscope.client.comparison.distance import Distance
 from opscope.client.comparison.divergence import Pair
 from opscope.client.comparison.operands import Operand
 from opscope.client.comparison.side import Side, read_by, results_of, traits
-from opscope.client.report.wording import figure, place
+from opscope.client.report.wording import listing, percent, place
 from opscope.hooks.auditing.results import Finding, Role, Verdict, Worst, source_around
 from opscope.hooks.ops.input_names import with_names
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
@@ -38,12 +38,22 @@ def findings(a: Side, b: Side, pairs: Iterable[Pair]) -> list[Finding]:
             cause = _cause(a, b, pair)
             if cause.fault not in first:
                 first[cause.fault], repeats[cause.fault] = _finding(a, pair, cause), {}
-            repeats[cause.fault][cause.record.name, cause.record.step] = verdict_of(cause.record)
+            repeats[cause.fault][cause.record.name, cause.record.step] = Verdict.at(cause.record)
     return [replace(finding, repeats=tuple(repeats[fault].values())[1:]) for fault, finding in first.items()]
 
 
-def verdict_of(record: Record, score: float | None = None) -> Verdict:
-    return Verdict.at(record, score)
+def finding_at(record: Record, message: str) -> Finding:
+    return Finding.at(
+        record,
+        kind="diverged",
+        message=message,
+        module_type=record.module_type,
+        inputs=_described(record.inputs),
+        input_names=record.input_names,
+        outputs=_described(results_of(record)),
+        # A trace from a stranger must not pull just any file of this host into a report.
+        source=source_around(record.file, record.line) if record.file.endswith(".py") else (),
+    )
 
 
 def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
@@ -78,9 +88,7 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
         message += "Check that both runs have the same weights and data."
         return _Cause(record, message, "inputs")
 
-    handed = pair.handed.inherited.error
-    inputs = f"the inputs differ by {_share(handed)} at most" if handed else "the inputs are the same"
-    message = f"{effect}, though {inputs}."
+    message = f"{effect}{_of_inputs(pair)}."
     if pair.result.a is pair.result.b and record.phase != FORWARD:
         message += _why_missing(a.call_of(record), b.call_of(partner), pair.result.position)
     elif traits(record).random:
@@ -90,6 +98,21 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
     elif record.arguments != partner.arguments and (record.arguments or partner.arguments):
         message += f" Its other arguments are ({_arguments(record)}) in A and ({_arguments(partner)}) in B."
     return _Cause(record, message, own)
+
+
+def _of_inputs(pair: Pair) -> str:
+    """Claims only what was measured."""
+    own, others = ([entry for entry in read_by(record) if entry] for record in (pair.a, pair.b))
+    shapes = [sorted(list(entry.shape) for entry in entries) for entries in (own, others)]
+    if shapes[0] != shapes[1]:
+        first, second = (
+            listing([str(list(entry.shape)) for entry in each]) or "none" for each in (own, others)
+        )
+        return f". It takes tensors of the shapes {first} in A, and {second} in B"
+    if not own or not all(entry.summary for entry in (*own, *others)):
+        return ""
+    handed = pair.handed.inherited.error
+    return f", though the inputs {f'differ by {percent(handed)} at most' if handed else 'are the same'}"
 
 
 def _role(record: Record, result: Operand) -> Role:
@@ -124,41 +147,24 @@ def _is_computed(record: Record) -> bool:
 def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
     record, message, worst = cause.record, cause.message, None
     if record is pair.a and (record.file, record.line) != (pair.b.file, pair.b.line):
-        message += f" In B it is at {place(verdict_of(pair.b))}."
+        message += f" In B it is at {place(Verdict.at(pair.b))}."
     if record is pair.a and pair.result and pair.result.distance.worst:
         index, in_a, in_b = pair.result.distance.worst
         role = _role(record, pair.result)
         worst = Worst(role, pair.result.position, index, got=in_b, expected=in_a, allowance=0.0)
-    return Finding.at(
-        record,
-        kind="diverged",
-        message=message,
-        module_type=record.module_type,
-        inputs=_described((a.call_of(record) if record is pair.a else record).inputs),
-        input_names=record.input_names,
-        outputs=_described(results_of(record)),
-        worst=worst,
-        also_in=() if record is pair.a else (verdict_of(pair.a),),
-        # A trace from a stranger must not pull just any file of this host into a report.
-        source=source_around(record.file, record.line) if record.file.endswith(".py") else (),
-    )
+    inputs = _described((a.call_of(record) if record is pair.a else record).inputs)
+    return replace(finding_at(record, message), inputs=inputs, worst=worst)
 
 
 def _difference(apart: Distance) -> str:
     if apart.mismatch:
         return apart.mismatch
-    text = f"differs by {_share(apart.error)}"
-    if apart.estimated:  # It deserves one digit.
-        text = f"differs by about {_share(float(f'{apart.error:.1g}'))}"
+    text = f"differs by {percent(apart.error, estimated=apart.estimated)}"
     if apart.shift > apart.error / 2 and apart.cosine is not None and 1 - apart.cosine < apart.error**2 / 50:
         return f"{text} (in B it is {apart.scale:.7g} times as large)"
     if apart.shift < 1e-6 and apart.error > 0.01:
         return f"{text} but has the same norm, as if its elements were reordered"
     return text
-
-
-def _share(error: float) -> str:
-    return f"{figure(100 * error)}%" if error >= 1e-4 else f"{error:.1e}"
 
 
 def _arguments(record: Record) -> str:

@@ -40,11 +40,11 @@ def read_by(record: Record) -> Sequence[TensorEntry | None]:
 
 
 class Side:
-    """`renamed` maps this trace's module paths to the other's. A path's row covers the modules inside it."""
+    """`names` has the common name of each module. The records after the position `last` are left out."""
 
-    def __init__(self, label: str, trace: Trace, renamed: Mapping[str, str]) -> None:
+    def __init__(self, label: str, trace: Trace, names: Mapping[str, str], last: int | None) -> None:
         self.label = label
-        self.records = [record for record in trace if record.kind != GRADIENT]
+        self.records = [record for record in trace[: last and last + 1] if record.kind != GRADIENT]
         filters = trace.header.get("filters") or {}
         self.has_gaps = filters.get("level") == "module" or any(
             filters.get(name) for name in ("ops", "modules", "phases")
@@ -56,7 +56,7 @@ class Side:
         for record in self.records:
             if record.forward_id is not None:
                 self.backwards[record.forward_id].append(record)
-        self._modules = {path: _renamed(path, renamed) for path in {r.module for r in self.records}}
+        self._modules = names
 
     def module(self, record: Record) -> str:
         return self._modules[record.module]
@@ -126,11 +126,3 @@ def traits(record: Record) -> Traits:
 def _common_name(framework: str, op: str) -> str:
     names = adapter(framework, Naming).ops if provides(framework, Naming) else {}
     return names.get(op, op).lower().strip("_").removeprefix("foreach_")
-
-
-def _renamed(path: str, renamed: Mapping[str, str]) -> str:
-    parts = path.split(".") if path else []
-    for length in range(len(parts), -1, -1):
-        if (prefix := ".".join(parts[:length])) in renamed:
-            return ".".join(filter(None, [renamed[prefix], *parts[length:]]))
-    return path

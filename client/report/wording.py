@@ -32,6 +32,13 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
 
 
+def percent(share: float, *, estimated: bool = False) -> str:
+    """An estimate deserves one digit."""
+    if estimated:
+        return f"about {percent(float(f'{share:.1g}'))}"
+    return f"{figure(100 * share)}%" if share >= 1e-4 else f"{share:.1e}"
+
+
 def listing(words: Sequence[str], most: int = _LISTED, separator: str = ", ") -> str:
     return separator.join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
 

@@ -22,11 +22,15 @@ UNTRACED = "its gradients could not be told apart"
 ILL_CONDITIONED = "rounding alone can make its graph fail"
 BYPASSED = "bypassed"
 REPEAT = "a repeat that a quick audit passed over"
+NEEDS_VALUES = "the runs split it differently, and only summaries were kept"
+NO_READING = "the split run's tensors could not be put together into it"
+OTHER_FORM = "the runs hold it in different forms, and what is made from it agrees"
+NO_PARAMETER = "the other run has no such parameter"
 INPUTS_LOST = "its inputs could not be kept"
 REFERENCE_LOST = "the reference process was lost"
 
 NOTHING_TO_JUDGE = frozenset(
-    {RANDOM, UNUSED_RANDOM, UNINITIALISED, STORAGE_VIEW, RAISED, ON_PURPOSE, BY_ITS_OPS}
+    {RANDOM, UNUSED_RANDOM, UNINITIALISED, STORAGE_VIEW, RAISED, ON_PURPOSE, BY_ITS_OPS, OTHER_FORM}
 )
 """Such a record computes nothing that could be right or wrong, so it leaves a report complete."""
 
@@ -49,6 +53,7 @@ ADVICE = {
     EARLIER_STEP: "Only the inputs of the current step are kept. End a step after its last backward pass",
     COLLECTIVE: "A collective is judged when all of its ranks audit it. A send or a receive never is",
     ON_SHARDS: "Redistribute its inputs before the op, or audit the model in one process",
+    NEEDS_VALUES: "Capture both runs with --tensors",
     INPUTS_LOST: "Make room, set TMPDIR or raise OPSCOPE_AUDIT_MEMORY_MIB, and run again",
     REFERENCE_LOST: "Check the host's free memory and limits, and run again",
 }

@@ -111,6 +111,7 @@ class Recorder:
         """Whether forward calls are wanted now."""
         self.rank = place.rank if (place := launched_rank()) else 0
         """As a launcher such as torchrun gave it, until a framework knows better."""
+        self._world_size = place.world_size if place else 1
         self.interceptors: list[Interceptor] = []
         self._emitter = Emitter(sink)
         self._forward = ForwardRecorder(self._emitter, self.filters)
@@ -171,6 +172,7 @@ class Recorder:
             "device": self._device or next(iter(self.devices), "cpu"),
             "host": platform.node(),
             "rank": self.rank,
+            **({"world_size": self._world_size} if self._world_size > 1 else {}),
             "versions": versions,
             "tensors": self.sink.values,
             "filters": self.filters.as_dict(),
@@ -203,9 +205,9 @@ class Recorder:
         elif self.recording and self.rank_watch:
             self.rank_watch.updating(reader, gradients)
 
-    def joined(self, rank: int) -> None:
+    def joined(self, rank: int, world_size: int) -> None:
         """This process has joined a distributed job."""
-        self.rank = rank
+        self.rank, self._world_size = rank, world_size
         self.sink.describe(self.header)
         self._switch()
 
@@ -343,7 +345,7 @@ class Recorder:
         self._forward.add_framework(Framework(interceptor.reader, runtime, interceptor.autograd))
         self._forward.source_lines.skip(interceptor.folders)
         self._attachments.enter_context(interceptor.attach(self))
-        self.joined(self.rank)
+        self.joined(self.rank, self._world_size)
 
     def _step_aside(self, aside: bool) -> None:
         self._aside = aside

@@ -4,7 +4,7 @@
 set -euo pipefail
 source "$(dirname "$0")/../environment.sh"
 cd "$ROOT"
-[ $# -gt 0 ] || set -- dispatch broker_scaling capture audit watch calibration compiled compare measure cases soak
+[ $# -gt 0 ] || set -- dispatch broker_scaling capture audit watch calibration compiled compare splits measure cases soak
 
 use_environment .venv "$TORCH" ".[dev]" ".[bench]"
 for benchmark in "$@"; do

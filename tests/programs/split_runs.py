@@ -169,6 +169,11 @@ def by_hand(model, fault=None):
     return model
 
 
+def one_rank_is_off(model):
+    model.blocks[1].norm2.eps *= 1 + 1000 * dist.get_rank()
+    return by_hand(model)
+
+
 def both_ways():
     mesh = mesh_of(2, 2)
     share = partial(own_rows, group=mesh.get_group("data"))
@@ -189,6 +194,7 @@ RUNS = {
     "by_hand": partial(train, by_hand),
     "by_hand_bfloat16": partial(train, by_hand, dtype=torch.bfloat16),
     **{f"by_hand_{f}": partial(train, partial(by_hand, fault=f)) for f in ("bias", "backward", "heads")},
+    "by_hand_one_rank": partial(train, one_rank_is_off),
     "both_ways": both_ways,
 }
 

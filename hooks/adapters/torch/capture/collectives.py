@@ -55,7 +55,7 @@ def watch(recorder: Recorder) -> Iterator[None]:
 
     def joined(membership: Membership) -> None:
         _register()
-        recorder.joined(membership.rank)
+        recorder.joined(membership.rank, membership.world_size)
 
     _watchers.add(recorder)
     try:

@@ -1,0 +1,1 @@
+"""Compares runs that split the work differently, by the tensors that pass between their modules."""
