@@ -41,7 +41,7 @@ class Axes:
     work: float = 1
     """How many values it computes on its way for each element of its largest tensor."""
     summed: tuple[Any, float] | None = None
-    """For a mean of rows: the template of the call that sums them, and one row's share of the mean."""
+    """For a sum or a mean of the first input's rows: the template that sums them, and one row's weight."""
 
     @cached_property
     def lengths(self) -> dict[Label, list[int]]:

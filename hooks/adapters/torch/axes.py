@@ -169,9 +169,9 @@ def _cross_entropy(call: OpCall) -> Axes:
         raise _Unknown
     reduction = options.get("reduction", "mean")
     axes = _axes(call, {0: ("row", None), 1: ("row",)}, ("row",) if reduction == "none" else ())
-    if reduction != "mean":
+    if reduction == "none":
         return axes
-    counted = np.count_nonzero(arrays[1] != options.get("ignore_index", -100))
+    counted = np.count_nonzero(arrays[1] != options.get("ignore_index", -100)) if reduction == "mean" else 1
     if not counted:
         raise _Unknown
     return replace(axes, summed=((args, {**options, "reduction": "sum"}), 1 / counted))

@@ -15,9 +15,11 @@ import numpy as np
 from opscope.hooks.auditing.accuracy.op_class import OpClass, class_of, refined
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.diagnostics.latent_loss import may_be_latent
+from opscope.hooks.auditing.judge import judge
 from opscope.hooks.auditing.judgement import Extent, Judgement
 from opscope.hooks.auditing.large.combining import combined, placed
 from opscope.hooks.auditing.large.screening import screened
+from opscope.hooks.auditing.opinions.replayed import replay_wide
 from opscope.hooks.auditing.opinions.review import Review
 from opscope.hooks.frameworks.registry import adapter
 from opscope.hooks.frameworks.replayer import Replayer
@@ -40,6 +42,7 @@ _BEYOND_DOUBT = 2
 _FOR_A_FORMULA = 1 << 14
 _LARGEST_FOR_AN_OPINION = 1 << 26
 """Attention's definition holds all of its scores in memory, and a block cannot be less than a head."""
+_LARGEST_FOR_A_QUICK_OPINION = 1 << 17
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +86,22 @@ class _Case:
     def screened(self) -> Judgement:
         return screened(self.call, self.got, self.traits, self.deviations)
 
+    def as_sum_of_blocks(self, axes: Axes) -> Judgement:
+        """For a forward call that sums its rows. The replay is made in blocks, and compared at once."""
+        assert axes.summed
+        (template, share), function = axes.summed, adapter(self.call.framework, Replayer).resolve(self.call)
+        [rows] = axes.divisions(self.block_size, [True])
+        parts = [replay_wide(function, replace(block.call(self.call), template=template)) for block in rows]
+        expected = Results([np.asarray(share * np.sum([part.outputs for part in parts]))])
+        return judge(self.call, self.got, None, (), self.traits, self.deviations, expected)
+
+    def after_failure(self, judgement: Judgement, block: Block) -> Judgement:
+        """The word on the whole, once a block has not passed."""
+        if self.is_huge and (judgement.score or 0) > _BEYOND_DOUBT:
+            return self.placed(judgement, block)
+        # The review is new, because a second opinion that other blocks have passed is due again.
+        return Review().judge(self.call, self.got, None, (), self.traits, self.deviations)
+
     def placed(self, judgement: Judgement, block: Block) -> Judgement:
         """A block's judgement as the whole's."""
         loss = judgement.precision_loss
@@ -118,47 +137,54 @@ class BlockReview:
         if extent is Extent.AT_ONCE and not whole.is_huge:
             return self._review.judge(call, got, None, (), traits, deviations)
         axes = replayer.axes(call) if whole.size > SAMPLED_BLOCK and call.builtin else None
-        if axes and axes.fit(call, got) and (judgement := self._by_blocks(whole, axes, extent)):
-            return judgement
-        return self._review.with_second_opinion(call, got, traits, deviations, whole.screened())
+        if axes is None or not axes.fit(call, got):
+            return self._with_opinion(whole, whole.size, extent, whole.screened())
+        if axes.summed and not call.backward:
+            return self._with_opinion(whole, whole.size, extent, whole.as_sum_of_blocks(axes))
+        by_blocks = self._by_blocks(whole, axes, extent)
+        return by_blocks or self._with_opinion(whole, whole.size * axes.work, extent, whole.screened())
 
     def _by_blocks(self, whole: _Case, axes: Axes, extent: Extent) -> Judgement | None:
         """None if the call is to be judged at once."""
-        is_sampled = extent is Extent.ONE_BLOCK or (
-            extent is Extent.UNLESS_LARGE and whole.size * axes.work > LARGE
-        )
+        is_large = whole.size * axes.work > LARGE
+        is_sampled = extent is Extent.ONE_BLOCK or (extent is Extent.UNLESS_LARGE and is_large)
         limit = SAMPLED_BLOCK if is_sampled else whole.block_size
         divisions = whole.divisions(axes, limit)
         if any(len(division) == 1 and division.size > limit for division in divisions):
             return None
-        # A formula that does the same with any values is checked on a few. A quick audit takes all to be so.
-        formula_on_few = extent not in (Extent.ALL, Extent.AT_ONCE) or whole.is_linear
-        if formula_on_few and extent is not Extent.ONE_BLOCK:
-            for division in whole.divisions(axes, _FOR_A_FORMULA):
-                if self._opinion(whole, division, division[0], Judgement(0.0)).fault:
-                    formula_on_few = False
-
+        formula_is_right = self._formula_is_right(whole, axes, extent)
         judgements = []
         for division in divisions:
             for block in self._sample(division, extent) if is_sampled else division:
-                judgement = whole.part(block).screened()
-                if not formula_on_few:
-                    judgement = self._opinion(whole, division, block, judgement)
-                if not judgement.fault and judgement.score is not None:
-                    judgements.append(whole.placed(judgement, block))
-                elif whole.is_huge and (judgement.score or 0) > _BEYOND_DOUBT:
-                    return whole.placed(judgement, block)
-                else:  # With a new review: a second opinion that other blocks have passed is due again.
-                    return Review().judge(whole.call, whole.got, None, (), whole.traits, whole.deviations)
+                part = whole.part(block)
+                judgement = part.screened()
+                if not formula_is_right:
+                    judgement = self._with_opinion(part, division.size, Extent.ALL, judgement)
+                if judgement.fault or judgement.score is None:
+                    return whole.after_failure(judgement, block)
+                judgements.append(whole.placed(judgement, block))
         if not whole.is_huge and any(judgement.precision_loss for judgement in judgements):
             return None
         return replace(combined(judgements), share=len(judgements) / sum(map(len, divisions)))
 
-    def _opinion(self, whole: _Case, division: Division, block: Block, first: Judgement) -> Judgement:
-        if division.size > _LARGEST_FOR_AN_OPINION:
+    def _formula_is_right(self, whole: _Case, axes: Axes, extent: Extent) -> bool:
+        """A few values show that for a linear op, and a quick audit takes them to show it for any."""
+        if extent is Extent.ONE_BLOCK:
+            return True
+        return (whole.is_linear or extent is Extent.UNLESS_LARGE) and not any(
+            self._with_opinion(whole.part(division[0]), division.size, extent, Judgement(0.0)).fault
+            for division in whole.divisions(axes, _FOR_A_FORMULA)
+        )
+
+    def _with_opinion(self, case: _Case, size: float, extent: Extent, first: Judgement) -> Judgement:
+        """A factorization has no verdict without its second opinion, so it gets one at any size."""
+        is_quick = extent in (Extent.ONE_BLOCK, Extent.UNLESS_LARGE)
+        if (
+            size > (_LARGEST_FOR_A_QUICK_OPINION if is_quick else _LARGEST_FOR_AN_OPINION)
+            and not case.traits.loose
+        ):
             return first
-        part = whole.part(block)
-        return self._review.with_second_opinion(part.call, part.got, part.traits, part.deviations, first)
+        return self._review.with_second_opinion(case.call, case.got, case.traits, case.deviations, first)
 
     def _sample(self, division: Division, extent: Extent) -> Iterator[Block]:
         """Kernels fail most often at the ends of a tensor, so a first call's sample has those."""

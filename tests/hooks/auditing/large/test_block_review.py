@@ -1,5 +1,6 @@
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -128,6 +129,17 @@ def test_lost_precision_is_reported_if_it_is_in_most_of_a_tensor_and_not_in_a_fe
         return in_blocks(*computing(calls_of(torch.Tensor.half, x))[0]).precision_loss
 
     assert (loss(rows).rule, loss(40)) == ("underflow", None)
+
+
+@pytest.mark.parametrize("options", [{}, {"reduction": "sum"}, {"ignore_index": 2, "label_smoothing": 0.1}])
+def test_a_loss_is_replayed_as_the_sum_of_its_blocks(calls_of, in_blocks, monkeypatch, options):
+    call, got = calls_of(partial(F.cross_entropy, **options), randn(2000, 50), randint(5, (2000,)))[0]
+    wrong = Results([np.asarray(got.outputs[0] * np.float32(1.001))])
+    assert in_blocks(call, wrong).fault.worst.expected == pytest.approx(
+        judge(call, wrong).fault.worst.expected
+    )
+    monkeypatch.setattr("opscope.hooks.auditing.judge.widened", None)  # Nothing widens the whole.
+    assert in_blocks(call, got).score < 1
 
 
 def test_a_result_of_the_wrong_shape_is_wrong(calls_of, in_blocks):
