@@ -16,11 +16,20 @@ typedef struct {
     double relative, floor, neighbours, of_scale, ceiling, most_squares;
 } Factors;
 
+FOR_EACH_PROCESSOR static void as_floats(float *restrict values, int kind, const void *restrict got, int count) {
+    const uint16_t *halves = got;
+    if (kind == FLOAT32) memcpy(values, got, count * sizeof(float));
+    if (kind == FLOAT16) for (int i = 0; i < count; i++) values[i] = from_half(halves[i]);
+    if (kind == BFLOAT16) for (int i = 0; i < count; i++) values[i] = from_bits((uint32_t)halves[i] << 16);
+}
+
 /* The next two keep a running value for each lane, so that their loops vectorise. */
 FOR_EACH_PROCESSOR static double sum_of_squares(const double *x, Py_ssize_t count) {
     double sums[LANES] = {0}, sum = 0;
-    for (; count >= LANES; count -= LANES, x += LANES)
+    for (; count >= LANES; count -= LANES, x += LANES) {
+#pragma GCC unroll 1
         for (int l = 0; l < LANES; l++) sums[l] += x[l] * x[l];
+    }
     for (int l = 0; l < count; l++) sums[l] += x[l] * x[l];
     for (int l = 0; l < LANES; l++) sum += sums[l];
     return sum;
@@ -32,15 +41,13 @@ FOR_EACH_PROCESSOR static void raise_highest(
 ) {
     float values[CHUNK];
     double allowed[CHUNK];
-    const uint16_t *halves = got;
-    if (kind == FLOAT32) memcpy(values, got, count * sizeof(float));
-    if (kind == FLOAT16) for (int i = 0; i < count; i++) values[i] = from_half(halves[i]);
-    if (kind == BFLOAT16) for (int i = 0; i < count; i++) values[i] = from_bits((uint32_t)halves[i] << 16);
-
+    as_floats(values, kind, got, count);
     for (int i = 0; i < count; i++) allowed[i] = f.relative * fabs(expected[i]) + f.floor;
-    for (int i = 0; f.of_scale && i < count; i++) {
-        double inherited = f.of_scale * scale[i], both = sqrt(allowed[i] * allowed[i] + inherited * inherited);
-        allowed[i] = Py_MAX(allowed[i], Py_MIN(both, f.ceiling));
+    if (f.of_scale) {
+        for (int i = 0; i < count; i++) {
+            double inherited = f.of_scale * scale[i], both = sqrt(allowed[i] * allowed[i] + inherited * inherited);
+            allowed[i] = Py_MAX(allowed[i], Py_MIN(both, f.ceiling));
+        }
     }
     for (int i = 0; i < count; i++) {
         double ratio = fabs(values[i] - expected[i]) / allowed[i];
