@@ -117,7 +117,7 @@ def _ending(error: WorkerCrashed | RemoteError) -> str:
     if isinstance(error, RemoteError):
         return f"failed with {_first_line(error)}"
     if error.signal == TIMEOUT_SIGNAL.name:
-        return "hung, and was stopped"
+        return "hung or took too long, and was stopped"
     return f"crashed its worker ({error.signal})" if error.signal else "ended its worker"
 
 

@@ -194,8 +194,9 @@ def _kind(trial: Trial) -> object:
 
 
 def _is_blank(trial: Trial) -> bool:
-    """Whether there was nothing to get wrong."""
-    return not any(array is not None and widened(array).any() for array in trial.results.outputs)
+    """Whether there was nothing to get wrong: each result is zero, or is one value throughout."""
+    results = [widened(array) for array in trial.results.outputs if array is not None and array.size]
+    return all((array == (array.flat[0] if array.size > 1 else 0)).all() for array in results)
 
 
 def _pattern(trial: Trial) -> str:

@@ -40,6 +40,7 @@ def plain_values(like: Array, seed: int) -> Iterator[Array]:
     ways: list[tuple[_Formula, float]] = [(_ONES, 0), (_ONES, 1), (_TOGGLE, 1), (_RAMP, 1)]
     if limits_of(like.dtype):
         ways = [(_ONES, 1), (_RAMP, 1), (_SIGNED_RAMP, 1), (_NOISE, 1 / 64), (_ONES, 0)]
+        ways += [(_RAMP, 0.1), (_NOISE, 0.01)]  # For a fault of rounding, which spares the others.
         real = widened(like).real
         ways += [(_ONES, float(f"{extreme:.1g}")) for extreme in (real.max(), real.min())]
         if largest := largest_finite(like):

@@ -31,19 +31,21 @@ def pattern_in(wrong: Array, channels: bool = False) -> str:
         return ""
     if count == 1:
         return f"one element, at {np.argwhere(wrong)[0].tolist()}"
-    first = int(wrong.argmax())
-    is_tail = count >= _FILLED * (wrong.size - first) and wrong.flat[-1] and first % wrong.shape[-1]
-    if is_tail and wrong.size > wrong.shape[-1] and _is_telling(wrong.size - first, wrong.size, count):
-        return f"the last {wrong.size - first:,} elements"
-    regions = {}
+    regions, covered = [], wrong.size
     for axis, length in enumerate(wrong.shape):
         indices = np.flatnonzero(wrong.any(tuple(n for n in range(wrong.ndim) if n != axis)))
         noun, suffix = _name_of(axis, wrong.ndim, channels)
         region = _region(indices, length, noun)
         if region and _is_telling(region.size, length, count - region.chosen):
-            regions[axis] = region.text + suffix
-    text = ", in ".join(reversed(regions.values()))
-    return text if len(regions) > 1 else text.replace("columns (", "of each row (columns ")
+            regions.insert(0, region.text + suffix)
+            covered = covered // length * region.size
+    tail = wrong.size - int(wrong.argmax())
+    is_tighter = tail < covered or (tail == covered and len(regions) > 1)
+    if is_tighter and wrong.flat[-1] and count >= _FILLED * tail and _is_telling(tail, wrong.size, count):
+        return f"the last {tail:,} elements"
+    if len(regions) == 1:
+        return regions[0].replace("columns (", "of each row (columns ")
+    return ", in ".join(regions)
 
 
 def _is_telling(covered: int, length: int, count: int) -> bool:

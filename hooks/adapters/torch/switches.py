@@ -58,7 +58,7 @@ _SWITCHES = (
     _Switch("NNPACK", "torch._C._set_nnpack_enabled", True, "torch._C._get_nnpack_enabled", on_host=True),
     _Switch(
         "deterministic mode",
-        "torch.use_deterministic_algorithms",
+        "torch.set_deterministic_debug_mode",  # `use_deterministic_algorithms` would import the compiler.
         False,
         "torch.are_deterministic_algorithms_enabled",
         on_host=True,

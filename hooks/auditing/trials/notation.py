@@ -28,7 +28,7 @@ def _tensor(call: OpCall, position: int) -> _Text:
     array, strides = call.inputs[position], tuple(call.strides[position])
     text = f"{name_of(array.dtype)}{list(array.shape)}"
     if array.size == 1:
-        text += f" of {array.reshape(-1)[0]}"
+        text += f" of {array.reshape(-1)[0]!s}"
     if strides != contiguous_strides(array.shape):
         text += f" strides {list(strides)}"
     if offset := call.offsets.get(position):

@@ -133,6 +133,6 @@ def test_a_trial_that_crashes_or_hangs_loses_nothing(toy, step, tmp_path, monkey
     assert (status, report["complete"], report["stopped"]) == (1, True, None)
     assert sin["goes_away_when"] == ["the dtype is float64"] and sin["smallest_shapes"] == [[4]]
     assert sin["notes"][0] == "A trial crashed its worker (SIGSEGV): torch.Tensor.sin(float32[2])"
-    assert tan["notes"] == ["A trial hung, and was stopped: the dtype is float64"]
+    assert tan["notes"] == ["A trial hung or took too long, and was stopped: the dtype is float64"]
     assert (tan["goes_away_when"], tan["smallest_shapes"]) == ([], [[1]])
     assert tanh["goes_away_when"] == ["input 0 is contiguous"]

@@ -13,6 +13,8 @@ at = np.s_
         ((4, 37), at[-1, -3:], "the last 3 elements"),
         ((37,), at[-3:], "the last 3 elements (34 to 36)"),
         ((4, 600), at[:, 256:], "everything from column 256 on"),
+        ((3, 100), at[:, 16:], "everything from column 16 on"),
+        ((9, 5), np.arange(45).reshape(9, 5) >= 32, "the last 13 elements"),
         ((2, 8, 5, 5), at[:, 3], "channel 3 (axis 1)"),
         ((2, 8, 5, 5), at[1, :, :, 0], "column 0, in slice 1 of axis 0"),
         ((64, 9), at[7::8], "row 7 of every 8"),
