@@ -22,7 +22,7 @@ from opscope.worker.cases.case import TIMEOUT_SIGNAL
 
 _BUDGET_SECONDS = 30
 _MOST_SECONDS = 10**6
-_HANG_SHARE = 0.25
+_HANG_SHARE, _SHORTEST_HANG_SECONDS = 0.25, 5.0
 _MOST_ATTEMPTS = 8
 
 
@@ -72,7 +72,7 @@ class _Inquiry:
                 "finding": replace(self._finding, evidence=None, repeats=()),
                 "fatal": tuple(fatal),
                 "seconds": left,
-                "hang_seconds": budget * _HANG_SHARE,
+                "hang_seconds": max(budget * _HANG_SHARE, _SHORTEST_HANG_SECONDS),
             }
             error = self._attempt(
                 send, replace(request, kind="explain", settings=settings, on_event=self._event)

@@ -19,7 +19,7 @@ from opscope.hooks.auditing.accuracy.pair import NAMES
 from opscope.hooks.auditing.accuracy.precision import widened
 from opscope.hooks.auditing.results import Explanation
 from opscope.hooks.auditing.trials.notation import written_out
-from opscope.hooks.ops.call import OpCall
+from opscope.hooks.ops.call import Array, OpCall
 from opscope.hooks.ops.traits import traits_of
 from opscope.worker.cases.finding import finding_of
 from opscope.worker.explanation import changes
@@ -128,11 +128,19 @@ class Explainer:
         for trial in itertools.islice(self._trials.runs(change.call, change.text), needed):
             if trial.fault:
                 return False
-            is_hidden = change.coarser > 1 and self._first.score < 2 * _PLAIN_EXCESS * change.coarser
-            if is_hidden or trial.score * _PLAIN_EXCESS > self._first.score or _is_blank(trial):
+            if not passed and self._could_hide_the_fault(change, trial):
                 return None
             passed += 1
         return passed == needed or None
+
+    def _could_hide_the_fault(self, change: Change, trial: Trial) -> bool:
+        first = self._first
+        if trial.score * _PLAIN_EXCESS > first.score:  # It only slipped under its allowance.
+            return True
+        if change.coarser > 1 and first.score < 2 * _PLAIN_EXCESS * change.coarser:
+            return True
+        evidence = first.fault.evidence if first.fault else None
+        return bool(evidence and _is_blank(trial.results.outputs) and not _is_blank([evidence.expected]))
 
     def _simplify(self) -> None:
         """Plain values let more be cut, as small indices do. What has been cut may take plainer values."""
@@ -193,9 +201,9 @@ def _kind(trial: Trial) -> object:
     return trial.fault and (trial.fault.kind, trial.fault.worst and trial.fault.worst.role)
 
 
-def _is_blank(trial: Trial) -> bool:
+def _is_blank(arrays: Iterable[Array | None]) -> bool:
     """Whether there was nothing to get wrong: each result is zero, or is one value throughout."""
-    results = [widened(array) for array in trial.results.outputs if array is not None and array.size]
+    results = [widened(array) for array in arrays if array is not None and array.size]
     return all((array == (array.flat[0] if array.size > 1 else 0)).all() for array in results)
 
 

@@ -31,7 +31,8 @@ def pattern_in(wrong: Array, channels: bool = False) -> str:
         return ""
     if count == 1:
         return f"one element, at {np.argwhere(wrong)[0].tolist()}"
-    regions, covered = [], wrong.size
+    regions: list[str] = []
+    covered = wrong.size
     for axis, length in enumerate(wrong.shape):
         indices = np.flatnonzero(wrong.any(tuple(n for n in range(wrong.ndim) if n != axis)))
         noun, suffix = _name_of(axis, wrong.ndim, channels)

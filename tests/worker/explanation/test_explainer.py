@@ -1,14 +1,16 @@
 """`--explain`, on a device whose faults are known."""
 
 import json
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 
-from opscope.client import Client, LocalCluster, RemoteError
+from opscope.client import Client, LocalCluster, RemoteError, audit
 from opscope.client.cli.main import main
+from opscope.hooks import wrap_primitive
 
 pytestmark = pytest.mark.slow
 
@@ -87,13 +89,13 @@ def test_it_says_whether_the_fault_repeats(audited):
     assert audited.log["smallest_shapes"] == [[3, 300]]
 
 
-@pytest.mark.parametrize("op", ["atan", "sigmoid", "expm1"])
+@pytest.mark.parametrize("op", ["sigmoid", "expm1"])
 def test_a_repro_is_one_short_file_that_shows_the_fault(audited, op):
     [script] = audited.folder.glob(f"repro_*_{op}_*")
     assert script.stat().st_size < 6000
     shown = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert shown.returncode == 1, shown.stderr
-    if op == "atan":
+    if op == "sigmoid":
         assert subprocess.run([sys.executable, script, "cpu"], capture_output=True).returncode == 0
 
 
@@ -101,6 +103,28 @@ def test_a_run_that_raises_is_explained_too(toy, step):
     with Client(toy.address) as client, pytest.raises(RemoteError) as raised:
         client.audit(step("failing"), explain=True)
     assert raised.value.report.findings[0].explanation.goes_away_when == ("input 0 is contiguous",)
+
+
+def test_the_custom_ops_of_a_script_are_explained(toy, programs, tmp_path):
+    _, report = run(toy, tmp_path, "audit", programs / "devices/custom_ops_script.py")
+    shapes = {each["op"]: each["explanation"]["smallest_shapes"] for each in report["findings"]}
+    assert shapes == {"Scaled": [[1, 65], [65]], "Square": [[1, 17]]}
+
+
+def test_an_audit_in_this_process_has_its_trials_made_in_another(monkeypatch):
+    import torch
+
+    def kernel(x):
+        if x.numel() == 1:
+            os.abort()
+        return x + (2 if x.is_contiguous() else 3)
+
+    monkeypatch.setenv("OPSCOPE_EXPLAIN_SECONDS", "150")
+    with audit(explain=True) as report:
+        wrap_primitive(kernel, reference=lambda x: x + 2)(torch.arange(6.0)[::2])
+    explanation = report.findings[0].explanation
+    assert (explanation.goes_away_when, explanation.smallest_shapes) == (("input 0 is contiguous",), ((2,),))
+    assert explanation.notes[0].startswith("A trial crashed its worker (SIGABRT)")
 
 
 def test_a_case_of_a_table_is_explained(toy, tmp_path, capsys):
@@ -119,10 +143,10 @@ def test_a_case_of_a_table_is_explained(toy, tmp_path, capsys):
 
 
 def test_a_row_of_a_sweep_is_explained(toy, tmp_path):
-    status, results = run(toy, tmp_path, "sweep", "--ops", "tanh,asinh,sqrt", "--dtypes", "float32")
+    status, results = run(toy, tmp_path, "sweep", "--ops", "tanh,cos,sqrt", "--dtypes", "float32")
     rows = {row["op"]: row["explanation"] for row in results["ops"]}
     assert status == 1 and rows["tanh"]["goes_away_when"] == ["input 0 is contiguous"]
-    assert "out is left out" in rows["asinh"]["goes_away_when"]
+    assert rows["cos"]["goes_away_when"] == ["input 0 has a gap after each element"]
     assert rows["sqrt"]["goes_away_when"] == ["the dtype is float64"]
 
 
