@@ -7,122 +7,132 @@ calls that look most alike pair off. A backward record follows its forward recor
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from opscope.client.comparison.side import Side, results_of
-from opscope.hooks.ops.record import FORWARD, Record
+from opscope.client.comparison.index import NOWHERE
+from opscope.client.comparison.roles import results_of
+from opscope.client.comparison.side import BACKWARDS, FORWARDS, Side
 
-Key = Callable[[Side, Record], Hashable]
+Key = Callable[[Side, int], Hashable]
 
 _ROWS = 128
 _REACH = 2048
 """The longest run of extra calls within one group that is certain to be skipped."""
 
 
-def align(a: Side, b: Side) -> dict[int, Record]:
-    """The partner in `b` for the id of each record of `a` that has one."""
-    by_forward = all(any(record.phase == FORWARD for record in side.records) for side in (a, b))
-    calls_a, calls_b = ([r for r in side.records if (r.phase == FORWARD) == by_forward] for side in (a, b))
-    partners: dict[int, Record] = {}
-    for key in (_call_and_shapes, _call):
-        taken = {record.id for record in partners.values()}
-        groups = _grouped(b, [record for record in calls_b if record.id not in taken], key)
-        for name, own in _grouped(a, [r for r in calls_a if r.id not in partners], key).items():
+def align(a: Side, b: Side) -> array[int]:
+    """For each position in `a`, that of its partner in `b`, or NOWHERE."""
+    phase = FORWARDS if FORWARDS in a.phases and FORWARDS in b.phases else BACKWARDS
+    partners = array("i", [NOWHERE]) * len(a)
+    for key in (_call_and_shapes, Side.call):
+        groups = _grouped(b, _free(b.positions(phase), inverse(partners, len(b))), key)
+        for name, own in _grouped(a, _free(a.positions(phase), partners), key).items():
             if others := groups.get(name):
                 for i, j in _pair_off(a, own, b, others):
                     # The second round is for a changed shape, not for calls that the first one kept apart.
-                    if key is _call_and_shapes or _shapes(own[i]) != _shapes(others[j]):
-                        partners[own[i].id] = others[j]
-    if by_forward:
-        for forward_id, partner in list(partners.items()):
-            pairs = zip(a.backwards[forward_id], b.backwards[partner.id], strict=False)
-            partners.update((own.id, other) for own, other in pairs)
+                    if key is _call_and_shapes or a.index.shapes[own[i]] != b.index.shapes[others[j]]:
+                        partners[own[i]] = others[j]
+    for position in a.positions(FORWARDS):
+        if partners[position] != NOWHERE:
+            for own_back, other in zip(a.backwards(position), b.backwards(partners[position]), strict=False):
+                partners[own_back] = other
     return partners
 
 
-def stand_ins(a: Side, b: Side, partners: dict[int, Record]) -> dict[int, Record]:
+def inverse(partners: array[int], length: int) -> array[int]:
+    reverse = array("i", [NOWHERE]) * length
+    for own, other in enumerate(partners):
+        if other != NOWHERE:
+            reverse[other] = own
+    return reverse
+
+
+def stand_ins(a: Side, b: Side, partners: array[int], reverse: array[int]) -> dict[int, int]:
     """Pairs the unmatched ops that end a module's call, whose results should agree whatever made them."""
-    taken = {record.id for record in partners.values()}
-    groups = _grouped(b, [record for record in b.module_ends() if record.id not in taken], _module_and_shapes)
-    own_groups = _grouped(a, [r for r in a.module_ends() if r.id not in partners], _module_and_shapes)
+    groups = _grouped(b, _free(_module_ends(b), reverse), _module_and_shapes)
     found = {}
-    for name, records in own_groups.items():
-        for own, other in (
-            zip(records, groups[name], strict=True) if len(records) == len(groups[name]) else ()
-        ):
-            found[own.id] = other
-            if own.framework != other.framework:
+    for name, ends in _grouped(a, _free(_module_ends(a), partners), _module_and_shapes).items():
+        for own, other in zip(ends, groups[name], strict=True) if len(ends) == len(groups[name]) else ():
+            found[own] = other
+            if a[own].framework != b[other].framework:
                 # The first op of each side's run gives the gradient of the module's input.
-                firsts = _run_start(a, own, partners), _run_start(b, other, taken)
-                for back, other_back in zip(
-                    a.backwards[firsts[0].id], b.backwards[firsts[1].id], strict=False
-                ):
-                    if any(back.grad_inputs[:1]) and _shapes(back)[:1] == _shapes(other_back)[:1]:
-                        found[back.id] = other_back
+                firsts = a.backwards(_run_start(a, own, partners)), b.backwards(_run_start(b, other, reverse))
+                for back, other_back in zip(*firsts, strict=False):
+                    shares = [
+                        [x and x.shape for x in each.grad_inputs[:1]] for each in (a[back], b[other_back])
+                    ]
+                    if any(a[back].grad_inputs[:1]) and shares[0] == shares[1]:
+                        found[back] = other_back
     return found
 
 
-def _run_start(side: Side, record: Record, matched: Container[int]) -> Record:
-    """The first of the unmatched ops in `record`'s module that lead up to it through their first inputs."""
-    while makers := side.producers(record.inputs[0]) if record.inputs else ():
-        if makers[0].id in matched or makers[0].module != record.module or makers[0].id >= record.id:
-            break
-        record = makers[0]
-    return record
-
-
-def loose_ends(a: Side, b: Side, partners: Mapping[int, Record]) -> tuple[Record, Record] | None:
+def loose_ends(a: Side, b: Side, partners: array[int]) -> tuple[int, int] | None:
     """The last records of two forward passes, if one side goes on to change the other's last result.
 
     Elsewhere, an extra op's effect shows in the records that use its result.
     """
-    for side, other, matched in ((a, b, partners), (b, a, {record.id for record in partners.values()})):
-        if not partners or any(record.phase != FORWARD for record in side.records):
-            return None
-        last, others_last = side.records[-1], other.records[-1]
-        if last.id not in matched and _shapes(last) == _shapes(others_last):
-            shared = next(record for record in reversed(side.records) if record.id in matched)
-            if _call(side, shared) == _call(other, others_last) and _descends(side, last, shared):
-                return a.records[-1], b.records[-1]
+    if BACKWARDS in a.phases or BACKWARDS in b.phases:
+        return None
+    for side, other, matched in ((a, b, partners), (b, a, inverse(partners, len(b)))):
+        last, others_last = (each.phases.rfind(FORWARDS) for each in (side, other))
+        if matched[last] == NOWHERE and side.index.shapes[last] == other.index.shapes[others_last]:
+            shared = next((n for n in reversed(range(last)) if matched[n] != NOWHERE), NOWHERE)
+            is_shared_last = shared != NOWHERE and (
+                matched[shared] == others_last or side.call(shared) == other.call(others_last)
+            )
+            if is_shared_last and _descends(side, last, shared):
+                return (last, others_last) if side is a else (others_last, last)
     return None
 
 
-def _descends(side: Side, record: Record, ancestor: Record) -> bool:
-    reached = {ancestor.id}
-    for later in side.records:
-        if any(maker in reached for entry in later.inputs for maker in entry.producer_ids):
-            reached.add(later.id)
-    return record.id in reached
+def _free(positions: Iterable[int], partners: array[int]) -> Iterator[int]:
+    return (position for position in positions if partners[position] == NOWHERE)
 
 
-def _call(side: Side, record: Record) -> Hashable:
-    return record.step, record.recomputed, side.module(record), side.op(record)
+def _module_ends(side: Side) -> Iterator[int]:
+    return (end for end in side.index.module_ends if side.phases[end : end + 1] == FORWARDS)
 
 
-def _shapes(record: Record) -> tuple[tuple[int, ...] | None, ...]:
-    return tuple(entry.shape if entry else None for entry in results_of(record))
+def _run_start(side: Side, position: int, partners: array[int]) -> int:
+    """The first of the unmatched ops in a record's module that lead up to it through their first inputs."""
+    while makers := side.makers(side[position].inputs[0]) if side[position].inputs else ():
+        is_own = side.module(makers[0]) == side.module(position) and makers[0] < position
+        if partners[makers[0]] != NOWHERE or not is_own:
+            break
+        position = makers[0]
+    return position
 
 
-def _call_and_shapes(side: Side, record: Record) -> Hashable:
-    return _call(side, record), _shapes(record)
+def _descends(side: Side, position: int, ancestor: int) -> bool:
+    reached = {ancestor}
+    for later in range(ancestor + 1, position + 1):
+        if any(maker in reached for entry in side[later].inputs for maker in side.makers(entry)):
+            reached.add(later)
+    return position in reached
 
 
-def _module_and_shapes(side: Side, record: Record) -> Hashable:
-    return record.step, side.module(record), _shapes(record)
+def _call_and_shapes(side: Side, position: int) -> Hashable:
+    return side.call(position), side.index.shapes[position]
 
 
-def _grouped(side: Side, records: Sequence[Record], key: Key) -> dict[Hashable, list[Record]]:
+def _module_and_shapes(side: Side, position: int) -> Hashable:
+    return side.index.steps[position], side.module(position), side.index.shapes[position]
+
+
+def _grouped(side: Side, positions: Iterable[int], key: Key) -> dict[int, list[int]]:
+    """By the hash of the key, which takes less memory."""
     groups = defaultdict(list)
-    for record in records:
-        groups[key(side, record)].append(record)
+    for position in positions:
+        groups[hash(key(side, position))].append(position)
     return groups
 
 
-def _pair_off(a: Side, own: list[Record], b: Side, others: list[Record]) -> Iterator[tuple[int, int]]:
+def _pair_off(a: Side, own: list[int], b: Side, others: list[int]) -> Iterator[tuple[int, int]]:
     if len(own) > len(others):
         yield from ((i, j) for j, i in _pair_off(b, others, a, own))
         return
@@ -160,22 +170,22 @@ def _likeness(
     return likeness
 
 
-def _features(side: Side, records: list[Record]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+def _features(side: Side, positions: list[int]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """For each call, hashes of what surrounds it, and the logarithms of its input's and its result's norm."""
-    looks, sizes = [], []
-    for record in records:
-        makers = [_call(side, maker) for entry in record.inputs[:4] for maker in side.producers(entry)]
+    looks, sizes = np.empty((len(positions), 6), np.int64), np.empty((len(positions), 2))
+    for row, position in enumerate(positions):
+        record = side[position]
         features = (
             record.line,
             repr(record.arguments),
             tuple(entry.shape for entry in record.inputs[:4]),
-            tuple(makers),
-            *(neighbour and _call(side, neighbour) for neighbour in side.neighbours(record)),
+            tuple(side.call(maker) for entry in record.inputs[:4] for maker in side.makers(entry)),
+            *(0 <= each < len(side) and side.call(each) for each in (position - 1, position + 1)),
         )
-        looks.append([hash(feature) for feature in features])
+        looks[row] = [hash(feature) for feature in features]
         ends = (record.inputs or record.grad_outputs, results_of(record))
-        sizes.append([next((entry.norm or 0 for entry in entries if entry), 0) for entries in ends])
-    return np.array(looks, np.int64), np.log(np.clip(np.nan_to_num(sizes), 1e-300, None))
+        sizes[row] = [next((entry.norm or 0 for entry in entries if entry), 0) for entries in ends]
+    return looks, np.log(np.clip(np.nan_to_num(sizes), 1e-300, None))
 
 
 def _best_pairs(likeness: NDArray[np.float64]) -> list[tuple[int, int]]:

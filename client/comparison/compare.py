@@ -9,7 +9,6 @@ from opscope.client.comparison.by_op import compare_ops
 from opscope.client.comparison.module_names import common_names, lone_modules
 from opscope.client.comparison.result import Compared, Comparison
 from opscope.client.comparison.run import Run, Source
-from opscope.client.comparison.side import Side
 from opscope.client.comparison.splits.compare import Partings, SplitComparison
 from opscope.hooks.auditing.gaps import NEEDS_VALUES
 from opscope.hooks.recording.gc_tuning import fewer_collections
@@ -62,10 +61,7 @@ def _compare(a: Run, b: Run, partings: Partings, compared: Compared, on_progress
         SplitComparison(a, b, partings, compared).run(on_progress)
         return
     for rank in range(len(a.traces)):
-        first, second = (
-            Side(run.label, run.traces[rank], run.names, parting.position if parting else None)
-            for run, parting in ((a, partings[0][rank]), (b, partings[1][rank]))
-        )
+        first, second = a.side(rank, partings[0][rank]), b.side(rank, partings[1][rank])
         with compared.of_rank(rank if len(a.traces) > 1 else None) as own:
             compare_ops(first, second, own, on_progress)
     if compared.differs_in_shape and a.has_values and b.has_values:

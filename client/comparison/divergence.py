@@ -7,7 +7,8 @@ own rounding explain.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opscope.client.comparison.alignment import loose_ends
@@ -19,13 +20,13 @@ from opscope.client.comparison.error_model import (
     growth,
     is_uninitialised,
 )
+from opscope.client.comparison.index import NOWHERE
 from opscope.client.comparison.inherited_error import InheritedError
 from opscope.client.comparison.lineage import Handed, Lineage
 from opscope.client.comparison.operands import VISIBLE, Operand, Operands
 from opscope.client.comparison.result import Status
-from opscope.client.comparison.side import Side, traits
-from opscope.hooks.auditing.gaps import UNUSED_RANDOM
-from opscope.hooks.ops.record import Record
+from opscope.client.comparison.side import Side
+from opscope.hooks.ops.record import FORWARD, Record
 from opscope.hooks.ops.traits import UNINITIALISED
 
 _GAIN_OF_NOISE = 100
@@ -37,6 +38,8 @@ class Pair:
     a: Record
     b: Record
     handed: Handed
+    rounding: float = 0.0
+    """Of the many ops that one of the records stands for, if it does."""
     status: Status = "unchecked"
     result: Operand | None = None
     """The one that is furthest past its allowance, or else furthest apart."""
@@ -44,17 +47,19 @@ class Pair:
     """The origin that it inherits from, or why it is unchecked."""
 
 
-def judged_pairs(a: Side, b: Side, partners: Mapping[int, Record]) -> Iterator[Pair]:
+def judged_pairs(a: Side, b: Side, partners: array[int]) -> Iterator[Pair]:
     """In A's execution order."""
     operands = Operands()
     lineage = Lineage(a, b, partners, operands)
     begun: set[int] = set()
 
-    def judged(record: Record, partner: Record) -> Pair:
-        pair = Pair(record, partner, lineage.handed(record, partner))
-        if record.id in a.buffer_views:
+    def judged(own: int, other: int) -> Pair:
+        record, partner = a[own], b[other]
+        rounding = a.rounding_of_fused.get(own) or b.rounding_of_fused.get(other, 0.0)
+        pair = Pair(record, partner, lineage.handed(own, record, partner), rounding)
+        if own in a.buffer_views:
             pair.remark = UNINITIALISED
-            lineage.leave(record, partner, InheritedError(unset=True))
+            lineage.leave((own, other), record, InheritedError(unset=True))
             return pair
         calls = a.call_of(record), b.call_of(partner)
         results = operands.results(record, partner, pair.handed.swapped)
@@ -64,20 +69,14 @@ def judged_pairs(a: Side, b: Side, partners: Mapping[int, Record]) -> Iterator[P
             inherited = inherited._replace(origin=pair.remark)
         elif pair.status == "begins":
             begun.add(record.id)
-        lineage.leave(record, partner, inherited)
+        if rounding and record.phase != FORWARD:  # Some of its gradients were not measured.
+            inherited = inherited._replace(error=max(inherited.error, rounding / SLACK))
+        lineage.leave((own, other), record, inherited)
         return pair
 
-    yield from (judged(record, partners[record.id]) for record in a.records if record.id in partners)
+    yield from (judged(own, partners[own]) for own in a.positions() if partners[own] != NOWHERE)
     if (ends := loose_ends(a, b, partners)) and (pair := judged(*ends)).status == "begins":
         yield pair
-
-
-def excuse_overwritten(pairs: Sequence[Pair]) -> None:
-    """Weights that are drawn at random, and loaded before anything uses them, are no divergence."""
-    drawn = [pair for pair in pairs if pair.status == "begins" and pair.a.changed and traits(pair.a).random]
-    if {pair.a.name for pair in drawn}.isdisjoint(pair.remark for pair in pairs):
-        for pair in drawn:
-            pair.status, pair.result, pair.remark = "unchecked", None, UNUSED_RANDOM
 
 
 def _judge(pair: Pair, calls: tuple[Record, Record], results: list[Operand]) -> InheritedError:
@@ -127,7 +126,7 @@ def _excess(pair: Pair, calls: tuple[Record, Record], result: Operand) -> float:
     growths = [growth(record, call, result.position, entry) for record, call, entry in sides]
     gain = max(each.gain for each in growths)
     pole = max(each.pole for each in growths)
-    rounding = max(result.rounding, *(each.rounding for each in growths))
+    rounding = max(result.rounding, pair.rounding, *(each.rounding for each in growths))
     flipped = max(flips(*side, handed.call_error) for side in sides)
 
     def against(error: float, explained: float, own: float = rounding) -> float:

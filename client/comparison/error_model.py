@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from opscope.client.comparison.side import traits
+from opscope.client.comparison.roles import traits
 from opscope.hooks.ops.arguments import TensorSlot
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 from opscope.hooks.ops.traits import UNINITIALISED, Part, Reduction, Traits

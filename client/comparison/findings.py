@@ -6,20 +6,23 @@ has, or to a tensor that no op made, such as a weight.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 from opscope.client.comparison.distance import Distance
 from opscope.client.comparison.divergence import Pair
 from opscope.client.comparison.operands import Operand
-from opscope.client.comparison.side import Side, read_by, results_of, traits
+from opscope.client.comparison.roles import common_name, read_by, results_of, traits
+from opscope.client.comparison.side import Side
 from opscope.client.report.wording import listing, percent, place
-from opscope.hooks.auditing.results import Finding, Role, Verdict, Worst, source_around
+from opscope.hooks.auditing.results import Finding, Location, Role, Verdict, Worst, source_around
 from opscope.hooks.ops.input_names import with_names
+from opscope.hooks.ops.op import COMPILED
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 
 _SUBJECTS = {"output": "Output", "changed": "What it writes to input", "grad_input": "The gradient of input"}
+_AUDIT = "It is compiled code: if that draws no random numbers, audit it to find the line."
 
 
 class _Cause(NamedTuple):
@@ -29,17 +32,30 @@ class _Cause(NamedTuple):
     """The same for the causes that are repeats of one another."""
 
 
-def findings(a: Side, b: Side, pairs: Iterable[Pair]) -> list[Finding]:
-    """In execution order, with the repeats of each folded into it."""
-    first: dict[Hashable, Finding] = {}
-    repeats: dict[Hashable, dict[tuple[str, int], Verdict]] = {}
-    for pair in pairs:
-        if pair.status == "begins":
-            cause = _cause(a, b, pair)
-            if cause.fault not in first:
-                first[cause.fault], repeats[cause.fault] = _finding(a, pair, cause), {}
-            repeats[cause.fault][cause.record.name, cause.record.step] = Verdict.at(cause.record)
-    return [replace(finding, repeats=tuple(repeats[fault].values())[1:]) for fault, finding in first.items()]
+class Findings:
+    def __init__(self, a: Side, b: Side) -> None:
+        self._a, self._b = a, b
+        self._faults: dict[Hashable, dict[tuple[str, int], Finding]] = {}
+
+    def add(self, pair: Pair) -> None:
+        cause = _cause(self._a, self._b, pair)
+        places = self._faults.setdefault(cause.fault, {})
+        if (key := (cause.record.name, cause.record.step)) not in places:
+            places[key] = _finding(self._a, pair, cause)
+
+    def withdraw(self, pair: Pair) -> None:
+        cause = _cause(self._a, self._b, pair)
+        self._faults[cause.fault].pop((cause.record.name, cause.record.step), None)
+
+    def folded(self) -> list[Finding]:
+        """In execution order, with the repeats of each folded into it."""
+        faults = ([*places.values()] for places in self._faults.values() if places)
+        return [replace(first, repeats=tuple(map(_as_verdict, rest))) for first, *rest in faults]
+
+
+def _as_verdict(finding: Finding) -> Verdict:
+    place = (getattr(finding, each.name) for each in fields(Location))
+    return Verdict(*place, module_type=finding.module_type)
 
 
 def finding_at(record: Record, message: str) -> Finding:
@@ -65,21 +81,24 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
     subject = _SUBJECTS[_role(record, pair.result)]
     effect = f"{subject} {pair.result.position} {_difference(pair.result.distance)}"
     strays = pair.handed.strays
-    if a.op(record) != b.op(partner):
+    if common_name(record).replace("_", "") != common_name(partner).replace("_", ""):
         # Two different ops need not take the same tensors, but their weights should be the same.
-        strays = [stray for stray in strays if not stray.inherited.detour]
+        strays = tuple(stray for stray in strays if not stray.inherited.detour)
         if not strays:
             return _Cause(record, f"B makes this result with {partner.name} instead. {effect}.", own)
 
     for (position, entry, other, apart), inherited in strays:
         taken = f"{'input' if record.phase == FORWARD else 'incoming gradient'} {position}"
         if inherited.detour:
-            side, extra = inherited.detour
+            side, extra = inherited.detour[0], inherited.detour[0][inherited.detour[1]]
             taken = with_names(taken, record.input_names)
             message = (
                 f"Only {side.label} runs this op. After it, {taken} of {record.name} {_difference(apart)}."
             )
             return _Cause(extra, message, (side.label, extra.op, extra.phase, extra.file, extra.line))
+        if region := next((each for each in a.producers(entry) if each.kind == COMPILED), None):
+            message = f"What it hands to {record.name} {_difference(apart)}. {_AUDIT}"
+            return _Cause(region, message, (region.op, region.phase, region.module_type, region.line))
         message = f"Its {taken}, {entry.dtype}{list(entry.shape)}, already {_difference(apart)}. "
         if a.has_gaps or b.has_gaps:
             return _Cause(record, f"{message}Capture without filters to see what made it.", "inputs")
@@ -93,6 +112,8 @@ def _cause(a: Side, b: Side, pair: Pair) -> _Cause:
         message += _why_missing(a.call_of(record), b.call_of(partner), pair.result.position)
     elif traits(record).random:
         message += " The op draws random numbers: seed both runs alike, or turn it off."
+    elif record.kind == COMPILED:
+        message += f" {_AUDIT}"
     elif record.kind == "module":
         message += " Its weights and its ops were not recorded: capture at the level of ops to see them."
     elif record.arguments != partner.arguments and (record.arguments or partner.arguments):

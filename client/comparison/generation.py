@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from opscope.client.comparison.error_model import is_float
 from opscope.client.comparison.operands import VISIBLE
+from opscope.client.comparison.roles import common_name
 from opscope.client.comparison.rows import as_rows, in_order, match
-from opscope.client.comparison.side import common_name
 from opscope.client.report.wording import percent
 from opscope.hooks.ops.families import CONSTRUCTORS
 from opscope.hooks.ops.record import Record

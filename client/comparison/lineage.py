@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from array import array
+from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from opscope.client.comparison.alignment import inverse
 from opscope.client.comparison.error_model import (
     SLACK,
     SLACK_AFTER_DIVERGENCE,
     SLACK_FOR_ESTIMATES,
     is_float,
 )
+from opscope.client.comparison.index import NOWHERE
 from opscope.client.comparison.inherited_error import InheritedError, Upstream, merged
 from opscope.client.comparison.operands import Operand, Operands
-from opscope.client.comparison.side import Side, read_by, traits
+from opscope.client.comparison.roles import read_by, traits
+from opscope.client.comparison.side import Side
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 
 _MOST_DRIFT = 0.02
+_MOST_INSIDE = 4096
+"""Of the records inside a module's, so many of the last count."""
 
 
 class Stray(NamedTuple):
@@ -42,31 +48,36 @@ class Handed:
     """Whether indices or a mask differ, after which the results may differ by any amount."""
     swapped: bool = False
     """Whether the forward calls took their two tensors in opposite orders, as `x * y` and `y * x` do."""
-    strays: list[Stray] = field(default_factory=list)
+    strays: tuple[Stray, ...] = ()
 
 
 class Lineage:
     """Call `handed` and then `leave` for each pair of records, in A's execution order."""
 
-    def __init__(self, a: Side, b: Side, partners: Mapping[int, Record], operands: Operands) -> None:
+    def __init__(self, a: Side, b: Side, partners: array[int], operands: Operands) -> None:
         self._operands = operands
-        self._a, self._b = Upstream(a, partners), Upstream(b, (record.id for record in partners.values()))
+        self._a, self._b = Upstream(a, partners), Upstream(b, inverse(partners, len(b)))
         self._has_gaps = a.has_gaps or b.has_gaps
-        self._coarsest = SLACK * max(a.coarsest_epsilon(), b.coarsest_epsilon())
+        self._coarsest = SLACK * max(a.index.coarsest_epsilon, b.index.coarsest_epsilon)
         """The error to expect of a forward pass that was not recorded."""
-        self._calls: dict[int | None, Handed] = {}
-        self._finished: list[tuple[int, InheritedError]] = []
+        self._calls: dict[int, Handed] = {}
+        """By position, those whose backward records are still to come."""
+        self._finished: deque[tuple[int, InheritedError]] = deque(maxlen=_MOST_INSIDE)
         self._so_far = InheritedError()
         self._in_first_pass = True
 
-    def handed(self, a: Record, b: Record) -> Handed:
+    def handed(self, position: int, a: Record, b: Record) -> Handed:
+        """`position` is that of `a`."""
         self._in_first_pass &= a.phase == FORWARD and a.step == 0
         handed, errors = Handed(), []
-        if call := self._calls.get(a.forward_id):
+        forward = self._a.side.position(a.forward_id)
+        if call := self._calls.get(forward):
+            if position >= max(self._a.side.backwards(forward), default=NOWHERE):
+                del self._calls[forward]
             handed = Handed(
                 InheritedError(), call.shift, call.peak, call.call_error, call.reindexed, call.swapped
             )
-            errors += [call.inherited, self._a.handed_on[self._a.side.call_of(a).id]]
+            errors += [call.inherited, self._a.at([forward])]
         elif a.phase != FORWARD:
             errors.append(merged([self._so_far, InheritedError(self._coarsest)]))
             handed.call_error = errors[0].error
@@ -86,11 +97,12 @@ class Lineage:
         if a.phase == FORWARD:
             handed.call_error = handed.inherited.error
             handed.swapped = len(own) == 2 and [operand.b for operand in operands] == [*others][::-1]
-            self._calls[a.id] = handed
+            if a.differentiable:
+                self._calls[position] = handed
         return handed
 
-    def leave(self, a: Record, b: Record, inherited: InheritedError) -> None:
-        self._a.handed_on[a.id] = self._b.handed_on[b.id] = inherited
+    def leave(self, positions: tuple[int, int], a: Record, inherited: InheritedError) -> None:
+        self._a.handed_on[positions[0]] = self._b.handed_on[positions[1]] = inherited
         # Weights that were only just drawn count once an op uses them.
         if not inherited.unset and not (a.changed and traits(a).random):
             self._finished.append((a.id, inherited))
@@ -104,7 +116,7 @@ class Lineage:
         slack = SLACK_AFTER_DIVERGENCE if inherited.origin else SLACK_FOR_ESTIMATES
         allowed = slack * (inherited.error + operand.rounding)
         if apart.error > allowed and apart.error > allowed * self._gain_of_sum(operand, inherited):
-            handed.strays.append(Stray(operand, inherited))
+            handed.strays += (Stray(operand, inherited),)
             return inherited
         handed.shift, handed.peak = max(handed.shift, apart.shift), max(handed.peak, apart.peak)
         handed.reindexed |= apart.error > 0 and not is_float(operand.a)
@@ -126,7 +138,7 @@ class Lineage:
 
     def _expected(self, operand: Operand) -> InheritedError:
         inherited = merged([self._a.of(operand.a), self._b.of(operand.b)])
-        is_made = self._a.side.producers(operand.a) or self._b.side.producers(operand.b)
+        is_made = self._a.side.makers(operand.a) or self._b.side.makers(operand.b)
         is_users_own = self._in_first_pass and (operand.a.requires_grad or not self._so_far.origin)
         if (is_made or is_users_own) and not self._has_gaps:
             return inherited

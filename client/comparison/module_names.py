@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
@@ -48,7 +49,7 @@ def outward(path: str) -> Iterator[str]:
 
 
 def with_parents(paths: Collection[str]) -> list[str]:
-    return list(dict.fromkeys(["", *(each for path in paths for each in [*outward(path)][::-1])]))
+    return list(dict.fromkeys(itertools.chain([""], *([*outward(path)][::-1] for path in paths))))
 
 
 def _check(label: str, known: list[str], named: Collection[str]) -> None:

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opscope.client.comparison.distance import Distance, distance
-from opscope.client.comparison.side import results_of
+from opscope.client.comparison.roles import results_of
+from opscope.hooks.ops.op import COMPILED
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 from opscope.hooks.tensors.formats import FLOAT32_EPS, eps_of, is_mask
 
 VISIBLE = 0.1
 """An error above this is not called agreement, even if rounding explains it."""
 _CANDIDATES = 8
+_REMEMBERED = 4096
 
 
 class Operand(NamedTuple):
@@ -74,6 +76,7 @@ class Operands:
         others = others[::-1] if swapped else others
         # A repeated input's share may be held by its first position.
         can_tell = len(own) == len(others) and not (a.repeats or b.repeats or a.error or b.error)
+        can_tell &= a.kind != COMPILED
         return self._in_order(own, others) + (list(_one_sided(own, others)) if can_tell else [])
 
     def _in_order(
@@ -94,6 +97,8 @@ class Operands:
         if a.content_id and b.content_id:
             key = a.content_id, a.shape, a.strides, b.content_id, b.shape, b.strides
             if key not in self._known:
+                if len(self._known) >= _REMEMBERED:
+                    self._known.clear()
                 self._known[key] = distance(a, b)
             apart = self._known[key]
         else:

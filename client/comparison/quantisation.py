@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from opscope.client.comparison.error_model import is_float
-from opscope.client.comparison.side import common_name
+from opscope.client.comparison.roles import common_name
 from opscope.hooks.ops.record import Record, TensorEntry
 from opscope.hooks.tensors.formats import eps_of
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import glob
 import math
 import os
+import sys
 from collections.abc import Iterator, Sequence
 
-from opscope.client.comparison.generation import Choices
+from opscope.client.comparison.generation import Choices, Parting
+from opscope.client.comparison.index import Index
 from opscope.client.comparison.module_names import Names
 from opscope.client.comparison.quantisation import Quantisation
-from opscope.client.comparison.side import traits
+from opscope.client.comparison.roles import traits
+from opscope.client.comparison.side import Side
 from opscope.client.report import wording
 from opscope.hooks.ops.record import FORWARD, Record
 from opscope.hooks.ranks import rank_path
@@ -44,11 +47,13 @@ class Run:
         self.collectives: set[str] = set()
         self.quantisation = Quantisation()
         self.choices = [Choices(trace) for trace in self.traces]
+        self.indexes = [Index() for _ in self.traces]
         self._batches: dict[tuple[int, int], tuple[Record, list[int]]] = {}
         """For each rank and step, its first product of matrices, and the size of each input to that."""
         for rank, trace in enumerate(self.traces):
             for position, record in enumerate(trace):
                 self._see(rank, position, record)
+            self.indexes[rank].finish()
 
     @property
     def has_values(self) -> bool:
@@ -62,6 +67,10 @@ class Run:
             if is_comparable and any(x != y for x, y in zip(sizes, other_sizes, strict=False)):
                 return True
         return False
+
+    def side(self, rank: int, parting: Parting | None) -> Side:
+        last = parting.position if parting else None
+        return Side(self.label, self.traces[rank], self.indexes[rank], self.names, last)
 
     def module_types(self) -> dict[str, str]:
         """The header has the modules that only call others too."""
@@ -90,9 +99,10 @@ class Run:
             )
 
     def _see(self, rank: int, position: int, record: Record) -> None:
+        self.indexes[rank].add(record)
         self.steps.add(record.step)
         if record.module or record.module_type:
-            self.modules.setdefault(record.module, record.module_type)
+            self.modules.setdefault(sys.intern(record.module), sys.intern(record.module_type))
         if record.phase != FORWARD:
             return
         if record.kind == "collective":

@@ -9,6 +9,7 @@ import math
 import os
 import struct
 import weakref
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -47,7 +48,9 @@ class TraceFile(Sequence[Record]):
         self.notes: list[str] = []
         self.cut = False
         self._index_offsets: list[int] = []
-        self._indexes: dict[int, _Index] = {}
+        self._offsets: dict[int, Sequence[int]] = {}
+        """Of the records of each index that has been read. The names would take ten times the memory."""
+        self._scanned: _Index | None = None
         self._starts = [0]
         """The position of each index's first record, and then the number of records."""
         self._check_start()
@@ -62,7 +65,11 @@ class TraceFile(Sequence[Record]):
     def __getitem__(self, position: int) -> Record:  # type: ignore[override]
         position = range(len(self))[position]
         number = bisect.bisect_right(self._starts, position) - 1
-        offset = self._index(number)[0][position - self._starts[number]]
+        if number not in self._offsets:
+            offsets = self._index(number)[0]
+            with self._reading("its index"):
+                self._offsets[number] = array("q", offsets)
+        offset = self._offsets[number][position - self._starts[number]]
         with self._reading(f"record {position}"):
             return form.record_from_data(self._frame(offset, form.RECORD), functools.partial(_InFile, self))
 
@@ -127,7 +134,7 @@ class TraceFile(Sequence[Record]):
 
     def _scan(self) -> None:
         """Finds the whole frames of a file that has no end. Tensors are skipped, not read."""
-        offsets, names, steps = self._indexes[0] = ([], [], [])
+        offsets, names, steps = self._scanned = ([], [], [])
         offset = form.START.size
         try:
             while True:
@@ -151,15 +158,15 @@ class TraceFile(Sequence[Record]):
         self.notes = [*(note for note in self.notes if note != _CUT), _CUT]
 
     def _index(self, number: int) -> _Index:
-        if number not in self._indexes:
-            with self._reading("its index"):
-                offsets, names, steps = self._frame(self._index_offsets[number], form.INDEX)[:3]
-                count = self._starts[number + 1] - self._starts[number]
-                for column, kind in ((offsets, int), (names, str), (steps, int)):
-                    if type(column) is not list or len(column) != count or set(map(type, column)) != {kind}:
-                        raise ValueError("it does not list the records")
-                self._indexes[number] = offsets, names, steps
-        return self._indexes[number]
+        if self._scanned:
+            return self._scanned
+        with self._reading("its index"):
+            offsets, names, steps = self._frame(self._index_offsets[number], form.INDEX)[:3]
+            count = self._starts[number + 1] - self._starts[number]
+            for column, kind in ((offsets, int), (names, str), (steps, int)):
+                if type(column) is not list or len(column) != count or set(map(type, column)) != {kind}:
+                    raise ValueError("it does not list the records")
+        return offsets, names, steps
 
     def _head(self, offset: int) -> tuple[bytes, int, int]:
         if not 0 <= offset < self._size:

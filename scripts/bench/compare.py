@@ -1,11 +1,13 @@
 """How the time and memory of `compare` and the report grow at ten times the records. Linear growth gives 10.
 
 B has extra ops throughout and a fault halfway. In the flat model every call is in the root module, so
-alignment has nothing but the order and the values to go by.
+alignment has nothing but the order and the values to go by. Last comes the command, on files.
 """
 
 import gc
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -19,7 +21,14 @@ from opscope.hooks import capture, wrap_primitive
 
 SIZES = (5_000, 50_000)
 RECORDS_PER_LAYER = 6
-ROUNDS = 3
+ROUNDS = 1
+ON_DISK = 200_000
+MEASURED = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:])
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss)
+"""
 
 
 class Layer(nn.Module):
@@ -32,13 +41,13 @@ class Layer(nn.Module):
         return (x + 0 if self.extra else x) + self.kernel(x) * self.weight
 
 
-def trace_of(records, flat, changed):
+def trace_of(records, flat, changed, path=None):
     torch.manual_seed(0)
     depth = records // RECORDS_PER_LAYER
     layers = [
         Layer(changed and n % 10 == 0, 1.05 if changed and n == depth // 2 else 1) for n in range(depth)
     ]
-    with capture() as trace:
+    with capture(path=path) as trace:
         x = torch.randn(4, 16, requires_grad=True)
         for layer in [layer.forward for layer in layers] if flat else [nn.Sequential(*layers)]:
             x = layer(x)
@@ -72,6 +81,18 @@ def peak_bytes(task):
     return peak
 
 
+def command_on_files(folder):
+    """Its CPU seconds and its peak resident bytes. A child of this process would start with its peak."""
+    paths = [folder / name for name in "ab"]
+    for changed, path in enumerate(paths):
+        trace_of(ON_DISK, False, changed, path)
+    command = [sys.executable, "-m", "opscope.client", "compare", *paths, "--json", folder / "report.json"]
+    done = subprocess.run([sys.executable, "-c", MEASURED, *command], capture_output=True, text=True)
+    assert "1 finding" in done.stdout, done
+    seconds, kibibytes = map(float, done.stdout.split()[-2:])
+    return seconds, kibibytes * 1024
+
+
 def main():
     torch.set_num_threads(1)
     print(f"From {SIZES[0]:,} to {SIZES[1]:,} records (linear: 10x)")
@@ -87,6 +108,9 @@ def main():
                     f" time {growth:5.1f}x ({min(long for _, long in times):5.2f} s)"
                     f"   memory {memory[1] / memory[0]:5.1f}x ({memory[1] / 2**20:4.0f} MiB)"
                 )
+    with tempfile.TemporaryDirectory() as folder:
+        taken, peak = command_on_files(Path(folder))
+    print(f"opscope compare --json at {ON_DISK:,} records: {taken:.0f} s, {peak / 2**20:.0f} MiB resident")
 
 
 if __name__ == "__main__":

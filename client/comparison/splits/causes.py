@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.client.comparison.module_names import outward
+from opscope.client.comparison.roles import traits
 from opscope.client.comparison.rows import Matrix, norms
-from opscope.client.comparison.side import traits
 from opscope.client.comparison.splits.backward import Flowing, Gradient
 from opscope.client.comparison.splits.flow import Flow
 from opscope.client.comparison.splits.forward import Check

@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from opscope.client.comparison import allowance
 from opscope.client.comparison.findings import finding_at
 from opscope.client.comparison.generation import Parting
 from opscope.client.comparison.result import Compared, Difference, Judged, Status
 from opscope.client.comparison.run import Run
-from opscope.client.comparison.splits import allowance, backward, causes
+from opscope.client.comparison.splits import backward, causes
 from opscope.client.comparison.splits.backward import Gradient
 from opscope.client.comparison.splits.causes import Cause, Scene
 from opscope.client.comparison.splits.flow import Flow, flows, places_of

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 from opscope.client.comparison.error_model import growth, is_float
 from opscope.client.comparison.module_names import outward
-from opscope.client.comparison.side import read_by, traits
+from opscope.client.comparison.roles import read_by, traits
 from opscope.hooks.ops.record import FORWARD, GRADIENT, Record, TensorEntry
 from opscope.hooks.ops.traits import Part
 from opscope.hooks.tensors.formats import eps_of, is_mask

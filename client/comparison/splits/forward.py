@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opscope.client.comparison import allowance
 from opscope.client.comparison.error_model import SLACK_AFTER_DIVERGENCE
 from opscope.client.comparison.result import Status
-from opscope.client.comparison.splits import allowance
 from opscope.client.comparison.splits.flow import Activation, Boundary, Crossing, Flow
 from opscope.client.comparison.splits.junction import Fit, Habits, Junction
 

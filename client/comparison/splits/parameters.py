@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from opscope.client.comparison.allowance import ESTIMATE_SPREAD
 from opscope.client.comparison.distance import distance
 from opscope.client.comparison.rows import as_rows, match
-from opscope.client.comparison.splits.allowance import ESTIMATE_SPREAD
 from opscope.hooks.ops.record import Sharding, TensorEntry
 
 Array = NDArray[Any]

@@ -1,4 +1,4 @@
-"""How far apart rounding, and quantisation, may put the tensors of two right runs. All errors are relative.
+"""How far apart rounding and quantisation may put the results of many ops. All errors are relative.
 
 `scripts/bench/splits.py` measures how much of each allowance correct runs use.
 """
@@ -33,6 +33,11 @@ def forward(noise: float, rounding: float, gain: float, step: float) -> float:
     )
     allowed = min(_SLACK * amplified, max(_NEVER_ROUNDING, (_SLACK - 0.5) * noise))
     return math.hypot(allowed, min(_STEPS * step, _MOST_QUANTISED))
+
+
+def region(eps: float, ops: int) -> float:
+    """For the result of compiled code, which fuses and reorders its ops. Their errors add as squares."""
+    return min(_SLACK * rounding_of(eps) * math.sqrt(ops), max(_SLACK * eps, _SMALL / 4))
 
 
 def backward(noise: float, *, has_kinks: bool) -> float:
