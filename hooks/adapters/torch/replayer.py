@@ -158,6 +158,8 @@ def _forward(
     if function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | int):
         args = args[0], device, *args[2:]
     kwargs.pop("pin_memory", None)
+    if call.function == "torch.nn.functional.linear_cross_entropy":
+        kwargs.pop("options", None)  # They only say in which chunks it works.
     for name in _ALWAYS_FLOAT32:
         if isinstance(kwargs.get(name), torch.Tensor):
             kwargs[name] = kwargs[name].float()

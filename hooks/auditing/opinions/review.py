@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +11,16 @@ import numpy as np
 
 from opscope.hooks.auditing.accuracy.criteria import HIGHEST_SCORE
 from opscope.hooks.auditing.accuracy.deviations import Deviation
-from opscope.hooks.auditing.accuracy.precision import widened, working_eps
+from opscope.hooks.auditing.accuracy.pair import paired
+from opscope.hooks.auditing.accuracy.precision import largest_finite, widened, working_eps
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
+from opscope.hooks.auditing.digests import hash_of
 from opscope.hooks.auditing.judge import judge
 from opscope.hooks.auditing.judgement import Judgement
 from opscope.hooks.auditing.opinions.built_in import BuiltInOpinions
 from opscope.hooks.auditing.opinions.factorizations import judge_factorization
 from opscope.hooks.auditing.opinions.own_derivative import judge_by_tape
+from opscope.hooks.auditing.opinions.replayed import replay_wide
 from opscope.hooks.frameworks.opinions import Opinions, Tape
 from opscope.hooks.frameworks.registry import adapter, provides
 from opscope.hooks.frameworks.replayer import Replayer
@@ -29,6 +33,8 @@ class Review:
 
     def __init__(self) -> None:
         self._built_in = BuiltInOpinions()
+        self._same_factors: set[Hashable] = set()
+        """The factorizations that chose as their replay does, so that their gradients have one answer."""
 
     @np.errstate(all="ignore")
     def judge(
@@ -60,12 +66,32 @@ class Review:
             return judgement
         traits = traits or adapter(call.framework, Replayer).traits(call)
         if traits.loose and not call.backward:
+            if judgement.score is not None and not judgement.fault and _chose_alike(call, got, traits):
+                self._same_factors.add(_identity(call))
             return _by_residual(call, got, traits, judgement)
+        if judgement.reason == NOT_UNIQUE and _identity(call) in self._same_factors:
+            return judge(call, got, None, (), replace(traits, loose=()), deviations)
         if judgement.score is None or judgement.fault:
             return judgement
         call = replace(call, changes=call.changes or tuple(got.changed))
         fault = self._built_in.fault_in(call, got, traits, deviations)
         return Judgement(fault.excess or HIGHEST_SCORE, fault=fault) if fault else judgement
+
+
+def _identity(call: OpCall) -> Hashable:
+    return call.function, repr(call.template), *map(hash_of, call.inputs)
+
+
+def _chose_alike(call: OpCall, got: Results, traits: Traits) -> bool:
+    """Whether the factors have the replay's signs, order and pivots. Another choice is far from them."""
+    if not any(call.requires_grad):
+        return False
+    replayed = replay_wide(adapter(call.framework, Replayer).resolve(call), call)
+    reach = math.sqrt(working_eps(call, got, traits))
+    return all(
+        np.abs(pair.got - pair.expected).max() <= reach * largest_finite(pair.expected)
+        for pair in paired(call, got, replayed)
+    )
 
 
 def _by_residual(call: OpCall, got: Results, traits: Traits, first: Judgement) -> Judgement:

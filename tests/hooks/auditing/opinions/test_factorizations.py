@@ -56,6 +56,25 @@ def test_a_factor_that_is_a_little_off_is_found(audit, replace_kernel, op, funct
     assert finding.kind == "wrong"
 
 
+@pytest.mark.parametrize("factor", [1, 1.001])
+@pytest.mark.parametrize("function", [linalg.qr, linalg.lu], ids=["qr", "lu"])
+def test_the_gradient_is_judged_where_the_factors_are_the_replays(audit, replace_kernel, function, factor):
+    def step():
+        function(torch.randn(5, 5, requires_grad=True))[1].cos().sum().backward()
+
+    replace_kernel("linalg_solve_triangular", lambda real, *args, **kwargs: real(*args, **kwargs) * factor)
+    report = audit(step)
+    assert [finding.phase for finding in report.findings] == ([] if factor == 1 else ["backward"])
+    assert report.complete
+
+
+def test_the_gradient_of_other_right_factors_is_not_blamed(audit, replace_kernel):
+    replace_kernel("linalg_qr", lambda real, *args: tuple(-factor for factor in real(*args)))
+    report = audit(lambda: linalg.qr(torch.randn(5, 5, requires_grad=True)).Q.sum().backward())
+    assert report.findings == []
+    assert "more than one right answer" in {each.reason for each in report.unchecked}
+
+
 def test_signs_must_flip_together(audit, replace_kernel):
     def kernel(real, *args, **kwargs):
         q, r = real(*args, **kwargs)
