@@ -52,25 +52,12 @@ def audit(
         device = future.info.device if future.info else ""
         return replace(whole, device=device, last_op=builders[failed].outcome.last_op)
 
-    def explain_findings(found: Outcome, report: Report) -> None:
-        """The report shares the outcome's findings, so it has each explanation as far as it got."""
-        asking = Request("explain", request.target, settings={"audit": name, "references": named})
-        try:
-            for position, finding in enumerate(found.findings):
-                info = future.ranks[finding.rank] if future.ranks and finding.rank else future.info
-                if finding.explanation and info:
-                    if on_progress:
-                        on_progress(replace(found, activity=f"explaining {finding.record}"))
-                    keep = partial(found.findings.__setitem__, position)
-                    explain(finding, partial(send_to, f"{info.host}/{info.device}"), asking, keep)
-        except KeyboardInterrupt as interrupt:
-            interrupt.report = report  # type: ignore[attr-defined]
-            raise
-
     name = os.urandom(8).hex() if explains else ""
     settings = {**request.settings, "filters": filters.as_dict(), "references": named, "explain": name}
     request = replace(request, settings=settings)
+    asking = Request("explain", request.target, settings={"audit": name, "references": named})
     future = send([replace(request, on_event=partial(take, each), on_retry=each.clear) for each in builders])
+    explain_findings = partial(_explain_findings, send_to, asking, future, on_progress)
     try:
         misplaced = max(future.result()) if nproc else future.result()
     except (OpscopeError, KeyboardInterrupt) as error:
@@ -90,6 +77,28 @@ def audit(
     report = Report(whole)
     explain_findings(whole, report)
     return report
+
+
+def _explain_findings(
+    send_to: Callable[[str, Request], RequestFuture],
+    request: Request,
+    run: RequestFuture,
+    on_progress: Callable[[Outcome], None] | None,
+    outcome: Outcome,
+    report: Report,
+) -> None:
+    """Each on the device that found it. The report shares the findings, so an interrupt loses nothing."""
+    try:
+        for position, finding in enumerate(outcome.findings):
+            info = run.ranks[finding.rank] if run.ranks and finding.rank else run.info
+            if finding.explanation and info:
+                if on_progress:
+                    on_progress(replace(outcome, activity=f"explaining {finding.record}"))
+                keep = partial(outcome.findings.__setitem__, position)
+                explain(finding, partial(send_to, f"{info.host}/{info.device}"), request, keep)
+    except KeyboardInterrupt as interrupt:
+        interrupt.report = report  # type: ignore[attr-defined]
+        raise
 
 
 def sendable(references: References) -> dict[str, Any]:

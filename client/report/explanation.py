@@ -50,7 +50,7 @@ def next_step(finding: Finding) -> list[tuple[str, str]]:
 def _recurrence(explanation: Explanation) -> str:
     runs, wrong = explanation.runs, explanation.wrong_runs
     if not wrong:
-        return f"right in all {runs} by itself, so the fault needs something else: an earlier op, or chance"
+        return f"right in all {runs}: it needs an earlier op, a kernel that the run registered, or chance"
     if wrong < runs:
         return f"wrong in {wrong} of {runs}: it comes and goes"
     return f"wrong in all {runs}, with {'the same' if explanation.same_bits else 'differing'} bits"

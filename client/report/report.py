@@ -97,7 +97,7 @@ class Report:
         The scripts first run the file `init`, which by default is the one that the worker ran. If one cannot
         be written, the others still are.
         """
-        from opscope.client.report.repro import NoRepro, can_import, write_repro
+        from opscope.client.report.repro import NoRepro, can_import, smallest_of, write_repro
 
         init = init or self._outcome.init
         paths, failures = [], []
@@ -110,6 +110,11 @@ class Report:
             except OSError as error:
                 failures.append(error)
             else:
+                if finding.explanation and not smallest_of(finding):
+                    self.notes = [
+                        *self.notes,
+                        f"Repro {number} holds the run's own tensors: no other call failed.",
+                    ]
                 if finding.evidence and not can_import(function := finding.evidence.call.function):
                     advice = "Define it at the top of a module, and name that in the script's FUNCTION."
                     self.notes = [*self.notes, f"Repro {number} can't import {function}. {advice}"]

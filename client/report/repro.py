@@ -61,12 +61,35 @@ def write_repro(
 
     `device` is the pool's name for where the op ran, and `init` the file that loaded its kernels.
     """
-    explanation = finding.explanation
-    smallest = (
-        explanation.smallest
-        if explanation and explanation.smallest and explanation.smallest.evidence
-        else None
-    )
+    script, stored = _script(finding, device, init)
+    folder.mkdir(parents=True, exist_ok=True)
+    path, beside = folder / f"{stem}.py", folder / f"{stem}.safetensors"
+    with replacing(path) as file:  # Both are written before either takes an old one's place.
+        file.write(script.encode())
+        file.flush()
+        if stored:
+            with replacing(beside) as tensors:
+                tensors.write(safetensors.numpy.save(stored))
+    if not stored:  # An earlier repro's would be sent along with this one, and holds the model's values.
+        beside.unlink(missing_ok=True)
+    return path
+
+
+def smallest_of(finding: Finding) -> Finding | None:
+    """What the finding's repro shows in its place."""
+    smallest = finding.explanation.smallest if finding.explanation else None
+    return smallest if smallest and smallest.evidence else None
+
+
+def can_import(function: str) -> bool:
+    """Whether a script can find the function: not a lambda, a closure or a part of the user's own script."""
+    parts = function.split(".")
+    return parts[0] != "__main__" and all(part.isidentifier() for part in parts)
+
+
+def _script(finding: Finding, device: str, init: str | None) -> tuple[str, dict[str, Array] | None]:
+    """The text, and the tensors for a file beside it if it needs one."""
+    explanation, smallest = finding.explanation, smallest_of(finding)
     shown = smallest or finding
     evidence, worst = shown.evidence, shown.worst
     if evidence is None:
@@ -77,11 +100,8 @@ def write_repro(
     framework = adapter(call.framework, Repro)
     stored = {"expected": _plain(evidence.expected), "allowance": _plain(evidence.allowance)}
     layouts = _store_arguments(call, stored)
-    inline = (
-        _inline(call, layouts, stored)
-        if smallest and worst and not np.iscomplexobj(evidence.expected)
-        else None
-    )
+    is_complex = np.iscomplexobj(evidence.expected)
+    inline = _inline(call, layouts, stored) if smallest and worst and not is_complex else None
     wanders = bool(explanation and explanation.runs and not explanation.same_bits)
 
     is_frameworks_own = call.function.startswith(f"{call.framework}.")
@@ -115,24 +135,10 @@ def write_repro(
         role=worst.role if worst else "output",
         position=int(worst.position) if worst else 0,
         index=tuple(worst.index) if worst else None,
-        complex=np.iscomplexobj(evidence.expected),
+        complex=is_complex,
     )
     script = render(functions=_needed(framework.functions, render(functions="")))
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{stem}.py"
-    with replacing(path) as file:  # Both are written before either takes an old one's place.
-        file.write(script.encode())
-        file.flush()
-        if inline is None:
-            with replacing(folder / f"{stem}.safetensors") as tensors:
-                tensors.write(safetensors.numpy.save(stored))
-    return path
-
-
-def can_import(function: str) -> bool:
-    """Whether a script can find the function: not a lambda, a closure or a part of the user's own script."""
-    parts = function.split(".")
-    return parts[0] != "__main__" and all(part.isidentifier() for part in parts)
+    return script, stored if inline is None else None
 
 
 def _description(finding: Finding, smallest: Finding | None) -> list[str]:

@@ -125,7 +125,7 @@ class AuditSink(Sink):
             call, traits, reference, shapes_of(record.inputs), self._nonfinite.taint_of(record.inputs)
         )
         forward.twin = self._twin
-        if self.suspects is not None:
+        if self.suspects is not None and record.kind != COMPILED:
             self.suspects.note(record, live, forward)
         if isinstance(live.function, RegionCall):
             forward.region, self._twin = live.function, None

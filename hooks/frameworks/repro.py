@@ -27,7 +27,7 @@ class Repro(Part):
       has the elements in row-major order, perhaps as bytes. An axis of stride 0 is stored with length 1.
     - `stored(values, dtype)`: what `load_file` would give for a list or an array of values.
     - `switch(name, value)`, `on_host(tensor)`: only where the framework has `Switches`.
-    - `view(memory, shape, strides, offset)`: a view of a flat tensor. Only where the framework is swept.
+    - `view(memory, shape, strides, offset)`: a view of a flat tensor.
     - `as_numpy(tensor)`: its elements, in a dtype that NumPy has and that holds them exactly.
     - `forward(op, inputs, precision)`: the tensors that `op(inputs)` returns, as a flat list.
     - `backward(op, inputs, precision, wanted, grad_outputs)`: a gradient for each input, None where

@@ -38,6 +38,8 @@ _PLAIN_EXCESS = 2
 _MOST_ROUNDS = 3
 _MOST_FATAL_SHAPES = 3
 _HANG_FACTOR = 20
+_FIRST_RUN_SECONDS = 45
+"""It may have to start the device and the reference, and compile its kernel."""
 
 
 class Explainer:
@@ -55,6 +57,7 @@ class Explainer:
 
     def run(self, seconds: float, hang_seconds: float) -> None:
         """The time counts from the end of the first run. Each stage may go on until its share of it is up."""
+        self._trials.longest = max(_FIRST_RUN_SECONDS, seconds)
         if (began := self._repeat(seconds, hang_seconds)) is None:
             return
         stages = (
@@ -76,6 +79,7 @@ class Explainer:
         for runs, trial in enumerate(self._trials.runs(self._call, "the call itself"), 1):
             began = began or time.monotonic()
             quickest = min(quickest, trial.seconds)
+            self._trials.longest = max(hang_seconds, min(_HANG_FACTOR * quickest, self._trials.longest))
             bits.add(trial.bits)
             if trial.fault and not wrong:
                 self._first = trial
@@ -84,12 +88,14 @@ class Explainer:
             enough = (runs >= _USUAL_RUNS or spent > 0.1) if wrong else (runs >= _MOST_RUNS or spent > 0.5)
             if enough and (runs >= _FEWEST_RUNS or spent > 0.5):
                 break
+        if self.explanation.wrong_runs and not wrong:
+            self._note("The fault did not show on the new worker, so the trials ended there.")
+            return None
         self._update(runs=runs, wrong_runs=wrong, same_bits=len(bits) == 1)
         if not runs:
             self._note(f"The call could not be made and judged by itself: {self._trials.problem}.")
         if not wrong:
             return None
-        self._trials.longest = max(hang_seconds, _HANG_FACTOR * quickest)
         self._update(pattern=_pattern(self._first))
         return began
 

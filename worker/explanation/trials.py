@@ -23,9 +23,6 @@ from opscope.worker.explanation.subject import Subject
 
 T = TypeVar("T")
 
-_FIRST_RUN_SECONDS = 120.0
-"""It may have to start the device, and compile its kernel."""
-
 
 class OutOfTime(Exception):
     pass
@@ -52,8 +49,8 @@ class Trials:
         self.subject, self.fatal, self._announce = subject, fatal, announce
         self.deadline = math.inf
         """On the monotonic clock. After it, asking for a trial raises `OutOfTime`."""
-        self.longest = _FIRST_RUN_SECONDS
-        """The seconds after which a run counts as a hang."""
+        self.longest = 0.0
+        """The seconds after which a run counts as a hang. 0 is for ever."""
         self.problem = ""
         """Why the latest trial that had no verdict had none."""
 

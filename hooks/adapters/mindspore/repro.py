@@ -39,6 +39,10 @@ def tensor(stored, dtype, shape, strides):
     return ms.ops.auto_generate.as_strided_op(ms.Tensor(memory), tuple(shape), tuple(strides), 0)
 
 
+def view(memory, shape, strides, offset):
+    return ms.ops.auto_generate.as_strided_op(memory, tuple(shape), tuple(strides), offset)
+
+
 def as_numpy(value):
     array = value.asnumpy()
     if value.dtype == ms.bfloat16:

@@ -30,6 +30,11 @@ def tensor(stored, dtype, shape, strides):
     return array
 
 
+def view(memory, shape, strides, offset):
+    size = memory.itemsize
+    return np.ndarray(shape, memory.dtype, memory.view(np.uint8), offset * size, [n * size for n in strides])
+
+
 def as_numpy(value):
     return value if value.dtype.kind in "biuc" else value.astype(np.float64)
 

@@ -23,7 +23,7 @@ def many(device):
 
 def punishing(device):
     x = randn(device, 64)
-    x.sin(), x.tan(), x.view(8, 8).t().tanh()
+    x.erfc(), x.tan(), x.view(8, 8).t().tanh()
 
 
 def failing(device):

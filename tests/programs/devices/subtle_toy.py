@@ -23,7 +23,7 @@ def skips_the_tail(x):
 def crashes_when_short(x):
     if x.numel() < 4:
         os.kill(os.getpid(), signal.SIGSEGV)
-    return torch.sin(x) * (1 if x.dtype == torch.float64 else 1.5)
+    return torch.erfc(x) * (1 if x.dtype == torch.float64 else 1.5)
 
 
 def hangs_in_float64(x):
@@ -50,7 +50,7 @@ install(
 )
 install(aten.log1p.default, lambda x: torch.log1p(x) * 1.0001)
 install(aten.erf.default, skips_the_tail)
-install(aten.sin.default, crashes_when_short)
+install(aten.erfc.default, crashes_when_short)
 install(aten.tan.default, hangs_in_float64)
 install(aten.sigmoid_backward.default, wants_a_dense_gradient)
 install(aten.convolution_overrideable.default, loses_a_channel)

@@ -146,17 +146,17 @@ def test_a_row_of_a_sweep_is_explained(toy, tmp_path):
     status, results = run(toy, tmp_path, "sweep", "--ops", "tanh,cos,sqrt", "--dtypes", "float32")
     rows = {row["op"]: row["explanation"] for row in results["ops"]}
     assert status == 1 and rows["tanh"]["goes_away_when"] == ["input 0 is contiguous"]
-    assert rows["cos"]["goes_away_when"] == ["input 0 has a gap after each element"]
+    assert rows["cos"]["wrong_runs"] == rows["cos"]["runs"] > 0  # It overwrites its input.
     assert rows["sqrt"]["goes_away_when"] == ["the dtype is float64"]
 
 
 def test_a_trial_that_crashes_or_hangs_loses_nothing(toy, step, tmp_path, monkeypatch):
     monkeypatch.setenv("OPSCOPE_EXPLAIN_SECONDS", "30")
     status, report = run(toy, tmp_path, "audit", step("punishing"))
-    sin, tan, tanh = (each["explanation"] for each in report["findings"])
+    erfc, tan, tanh = (each["explanation"] for each in report["findings"])
     assert (status, report["complete"], report["stopped"]) == (1, True, None)
-    assert sin["goes_away_when"] == ["the dtype is float64"] and sin["smallest_shapes"] == [[4]]
-    assert sin["notes"][0] == "A trial crashed its worker (SIGSEGV): torch.Tensor.sin(float32[2])"
+    assert erfc["goes_away_when"] == ["the dtype is float64"] and erfc["smallest_shapes"] == [[4]]
+    assert erfc["notes"][0] == "A trial crashed its worker (SIGSEGV): torch.Tensor.erfc(float32[2])"
     assert tan["notes"] == ["A trial hung or took too long, and was stopped: the dtype is float64"]
     assert (tan["goes_away_when"], tan["smallest_shapes"]) == ([], [[1]])
     assert tanh["goes_away_when"] == ["input 0 is contiguous"]
