@@ -8,9 +8,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from opscope.hooks.frameworks.registry import Part
 from opscope.hooks.ops.op import Site
 
@@ -33,8 +30,8 @@ class Norms(NamedTuple):
     """Of each parameter that an optimizer trains. A parameter that was not measured has -1."""
 
     holders: tuple[Holder, ...]
-    gradients: NDArray[np.float64]
-    weights: NDArray[np.float64] | None
+    gradients: list[float]
+    weights: list[float] | None
     """Only in some steps."""
 
 

@@ -187,7 +187,9 @@ class Watch:
 
     def _save(self, step: Step, is_own: bool) -> None:
         """Under data parallelism every rank meets the NaN, and one that can't show it has nothing to add."""
-        if self._options.repro is None or (self._rank and not is_own and step.loss == step.loss):
+        if self._options.repro is None or (
+            self._rank and not (is_own or step.sharded) and math.isfinite(step.loss or 0)
+        ):
             return
         name = f"step_{step.number}" + (f"_rank{self._rank.rank}" if self._rank else "")
         try:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from opscope.hooks.frameworks.training import Holder, Norms
 
 COLUMNS = 256
+_BATCH = 32
 _LOSS, _GRADIENT_NORM, _FIRST_MODULE = range(3)
 _NONE = -math.inf
 
@@ -26,9 +27,40 @@ class History:
         """Each has two rows: this one for its gradients, and the next for its weights."""
         self._table = np.full((_FIRST_MODULE, COLUMNS), _NONE)
         self._stride, self._used = 1, 0
+        self._waiting: list[tuple[int, float | None, float, Norms]] = []
         self._places = functools.lru_cache(maxsize=16)(self._place)
 
     def add(self, step: int, loss: float | None, gradient_norm: float, norms: Norms) -> None:
+        """NumPy is several times quicker for a few steps together than between a model's large ops."""
+        self._waiting.append((step, loss, gradient_norm, norms))
+        if len(self._waiting) >= _BATCH:
+            self._catch_up()
+
+    def by_module(self, norms: list[float], holders: tuple[Holder, ...]) -> dict[str, float]:
+        """One step's norms of parameters, as those of their modules."""
+        rows, groups = self._places(holders)
+        names = self._names()
+        return {names[row]: norm for row, norm in zip(rows, _joined(norms, groups).tolist(), strict=True)}
+
+    def form(self) -> dict[str, Any]:
+        """As plain data. None stands where nothing was measured."""
+        self._catch_up()
+        rows = [[_rounded(value) for value in row] for row in self._table[:, : self._used].tolist()]
+        return {
+            "steps": list(range(0, self._used * self._stride, self._stride)),
+            "loss": rows[_LOSS],
+            "gradient_norm": rows[_GRADIENT_NORM],
+            "modules": {
+                name: {"gradient": rows[row], "weight": rows[row + 1]} for row, name in self._names().items()
+            },
+        }
+
+    def _catch_up(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for figures in waiting:
+            self._enter(*figures)
+
+    def _enter(self, step: int, loss: float | None, gradient_norm: float, norms: Norms) -> None:
         while step // self._stride >= COLUMNS:
             halved = np.maximum(self._table[:, ::2], self._table[:, 1::2])
             self._table = np.hstack([halved, np.full_like(halved, _NONE)])
@@ -41,24 +73,6 @@ class History:
         column[rows] = np.maximum(column[rows], _joined(norms.gradients, groups))
         if norms.weights is not None:
             column[rows + 1] = np.maximum(column[rows + 1], _joined(norms.weights, groups))
-
-    def by_module(self, norms: NDArray[np.float64], holders: tuple[Holder, ...]) -> dict[str, float]:
-        """One step's norms of parameters, as those of their modules."""
-        rows, groups = self._places(holders)
-        names = self._names()
-        return {names[row]: norm for row, norm in zip(rows, _joined(norms, groups).tolist(), strict=True)}
-
-    def form(self) -> dict[str, Any]:
-        """As plain data. None stands where nothing was measured."""
-        rows = [[_rounded(value) for value in row] for row in self._table[:, : self._used].tolist()]
-        return {
-            "steps": list(range(0, self._used * self._stride, self._stride)),
-            "loss": rows[_LOSS],
-            "gradient_norm": rows[_GRADIENT_NORM],
-            "modules": {
-                name: {"gradient": rows[row], "weight": rows[row + 1]} for row, name in self._names().items()
-            },
-        }
 
     def _names(self) -> dict[int, str]:
         several = len({holder.model for holder in self._holders} - {""}) > 1
@@ -76,11 +90,11 @@ class History:
         return np.unique(np.array([self._holders[each] for each in holders], np.intp), return_inverse=True)
 
 
-def _joined(norms: NDArray[np.float64], groups: NDArray[np.intp]) -> NDArray[np.float64]:
+def _joined(norms: list[float], groups: NDArray[np.intp]) -> NDArray[np.float64]:
     """A parameter that was not measured has a negative norm."""
     with np.errstate(all="ignore"):
         sums = np.bincount(groups, np.square(np.maximum(norms, 0)))
-        return np.where(np.bincount(groups, ~(norms < 0)), np.sqrt(sums), _NONE)
+        return np.where(np.bincount(groups, ~np.less(norms, 0)), np.sqrt(sums), _NONE)
 
 
 def _rounded(value: float) -> float | None:

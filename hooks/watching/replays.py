@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from opscope.hooks.auditing.diagnostics.nonfinite_origin import is_overflow
 from opscope.hooks.auditing.engine import accelerator_among, auditing
 from opscope.hooks.auditing.findings_log import OutcomeBuilder
+from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.results import Finding, Outcome
 from opscope.hooks.frameworks.training import Entry, NoReplay, Step, Surround
 from opscope.hooks.ops.record import BACKWARD, FORWARD
@@ -40,6 +42,7 @@ class Replays:
         self._references, self._quick = references, quick
 
     def audited(self, run: Callable[[Surround], bool], step: int) -> Replayed:
+        REFERENCE.warm_up()  # It starts while the replay is prepared.
         builder, shown, failure = OutcomeBuilder(), False, ""
 
         @contextlib.contextmanager
@@ -63,7 +66,7 @@ class Replays:
             compiled = self.audited(step.replay, step.number)
             replayed = compiled if compiled.shown else replayed
         audit = replayed.audit
-        if step.scale is not None and step.loss != step.loss:
+        if step.scale is not None and not math.isfinite(step.loss or 0):
             audit.findings = [each for each in audit.findings if not _is_the_scalers(each)]
         if (replayed.shown or step.sharded) and any(map(is_explanation, audit.findings)):
             return audit

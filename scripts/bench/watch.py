@@ -1,7 +1,7 @@
 """What a watch costs: each step as a multiple of a plain one, and a whole run from its start to its finding.
 
 Plain and watched stretches take turns on one thread, and a ratio is the median over those pairs, in
-processor time. A watched stretch counts only the steps after a watch's first few, which measure more.
+processor time. A watch measures more in its first 16 steps: those are left out, except for the large model.
 """
 
 import argparse
@@ -19,9 +19,6 @@ import torch
 import transformers
 
 from opscope.client import watch
-from opscope.hooks.adapters.torch.watch import steps
-
-steps._FIRST_PASSES = 0  # So that short stretches cost what a long run does.
 
 
 def llama(width, layers, tokens):
@@ -43,28 +40,28 @@ def perceptron():
 
 
 MODELS = {
-    # Each with the steps of a stretch, and the pairs of stretches.
-    "small Llama": (lambda: llama(64, 2, 128), 22, 15),
-    "perceptron": (perceptron, 22, 15),
-    "large Llama": (lambda: llama(512, 4, 1024), 2, 5),
+    # Each with the steps that are left out of a stretch, those that count, and the pairs of stretches.
+    "small Llama": (lambda: llama(64, 2, 128), 16, 33, 15),
+    "perceptron": (perceptron, 16, 33, 15),
+    "large Llama": (lambda: llama(512, 4, 1024), 1, 2, 7),
 }
 
 
-def step_cost(make, length, pairs):
+def step_cost(make, first, length, pairs):
     model, loss = make()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
     def stretch(block):
         with block as report:
-            for step in range(1 + length):
-                if step == 1:
+            for step in range(first + length):
+                if step == first:
                     start = time.process_time()
                 optimizer.zero_grad()
                 loss().backward()
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
             seconds = (time.process_time() - start) / length
-        assert report is None or (report.complete and report.checked == 1 + length), report
+        assert report is None or (report.complete and report.checked == first + length), report
         return seconds
 
     times = [(stretch(contextlib.nullcontext()), stretch(watch())) for _ in range(pairs)]

@@ -100,6 +100,9 @@ def intercept(recorder: Recorder) -> Iterator[None]:
 
 def put_lowest(mode: TorchFunctionMode) -> None:
     """Below the user's own modes, which they will pop. PyTorch keeps the default device lowest."""
+    if not torch._C._len_torch_function_stack():
+        torch._C._push_on_torch_function_stack(mode)
+        return
     others = _set_stack([])
     lowest = 1 if others and isinstance(others[0], DeviceContext) else 0
     _set_stack([*others[:lowest], mode, *others[lowest:]])
@@ -107,9 +110,14 @@ def put_lowest(mode: TorchFunctionMode) -> None:
 
 def drop_mode(mode: TorchFunctionMode) -> bool:
     """Says whether it was on the stack."""
-    modes = _set_stack([])
-    _set_stack([each for each in modes if each is not mode])
-    return mode in modes
+    if not torch._C._len_torch_function_stack():
+        return False
+    top = torch._C._pop_torch_function_stack()
+    if top is mode:
+        return True
+    was_there = drop_mode(mode)
+    torch._C._push_on_torch_function_stack(top)
+    return was_there
 
 
 def remove_mode(recorder: Recorder) -> None:

@@ -17,8 +17,10 @@ from opscope.hooks.ops.record import Record
 class RandomState:
     """Of the global generators of Python, NumPy, and PyTorch on the CPU and on some devices."""
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    def __init__(self, devices: Iterable[torch.device], others: bool = True) -> None:
+        """Without `others`, of PyTorch's alone."""
+        self._others: Any = (random.getstate(), np.random.get_state()) if others else None
+        self._cpu = torch.get_rng_state()
         self._devices = {
             device: getattr(torch, device.type).get_rng_state(device)
             for device in devices
@@ -34,9 +36,14 @@ class RandomState:
         finally:
             present.restore()
 
+    def others_have_drawn(self) -> bool:
+        python, numpy = self._others
+        return python != random.getstate() or not all(map(np.array_equal, numpy, np.random.get_state()))
+
     def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        if self._others:
+            random.setstate(self._others[0])
+            np.random.set_state(self._others[1])
         torch.set_rng_state(self._cpu)
         for device, state in self._devices.items():
             getattr(torch, device.type).set_rng_state(state, device)

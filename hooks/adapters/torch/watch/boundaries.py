@@ -59,7 +59,7 @@ class Boundaries:
 
     def _watching_backward(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
         def backward(roots: Any, gradients: Any, *options: Any, **named: Any) -> Any:
-            if not (named.get("accumulate_grad") and self._scope.follows() and tensors_in(roots)):
+            if not (named.get("accumulate_grad") and self._scope.follows() and (losses := tensors_in(roots))):
                 return run_backward(roots, gradients, *options, **named)
             with self._scope:
                 call = self._scope.hiding or self._calls.begin_backward(roots, gradients, *options)
@@ -67,7 +67,7 @@ class Boundaries:
                 if call.passes is not None:
                     call.passes += 1
                 self._is_checked = False
-                self._steps.passed(call, tensors_in(roots), self._calls.site())
+                self._steps.passed(call, losses, self._calls.site() if self._scope.hiding else call.site)
             return result
 
         return backward

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +11,16 @@ import torch
 
 from opscope.hooks.adapters.torch.interceptor import ADAPTER as INTERCEPTOR
 from opscope.hooks.adapters.torch.opinions.state import RandomState
-from opscope.hooks.adapters.torch.watch.contents import tensors_in
+from opscope.hooks.adapters.torch.watch.contents import nonfinite_in, tensors_in
 from opscope.hooks.adapters.torch.watch.models import copied_buffers
 from opscope.hooks.adapters.torch.watch.step import Run
 from opscope.hooks.adapters.torch.watch.steps import Steps
-from opscope.hooks.adapters.torch.watch.tape import Call, written_among
+from opscope.hooks.adapters.torch.watch.tape import Call, Operand, written_among
 from opscope.hooks.ops.op import Op, Site
 from opscope.hooks.ops.traits import traits_of
 from opscope.hooks.recording.source_line import SourceLines
 
+_PROBES = 8  # Those two states are dear to copy, and few models use them.
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -29,6 +31,10 @@ class Calls:
         self._lines.skip(INTERCEPTOR.folders)
         self._devices: set[torch.device] = set()
         """The accelerators whose random state a call may use."""
+        self._quiet_calls: Counter[str] = Counter()
+        """By name, how many calls drew nothing from Python's or NumPy's generator. Negative once one has."""
+        self._is_forward = False
+        """Whether a forward pass has run since the last backward pass."""
 
     def site(self) -> Site:
         return Site(*self._lines.innermost(2), "", "")
@@ -46,7 +52,7 @@ class Calls:
         if written:
             call.written = written_among((args, kwargs), written)
         if _draws(op.name) or op.kind == "custom":
-            call.random_state = self._random_state(tensors)
+            call.random_state = self._random_state(tensors, op.kind == "custom")
         result = function(*args, **kwargs)
         for tensor in written:
             self._tape.follows(call, tensor._base)
@@ -72,15 +78,28 @@ class Calls:
             call.owner = parts.owner()
             call.buffers = copied_buffers(parts) if function.training else []
         if call.differentiable or getattr(function, "training", True):
-            call.random_state = self._random_state(tensors_in(arguments))
+            call.random_state = self._random_state(tensors_in(arguments), self._quiet_calls[name] < _PROBES)
         call.nodes, call.passes = range(torch._C._autograd._get_sequence_nr(), 0), 0
         return call
 
     def end_hiding(self, call: Call, result: Any) -> None:
         call.nodes, call.passes = range(call.nodes.start, torch._C._autograd._get_sequence_nr()), None
         self._tape.end(call, tensors_in(result))
+        self._is_forward |= call.differentiable
+        if call.random_state and 0 <= self._quiet_calls[call.name] < _PROBES:
+            self._quiet_calls[call.name] += -_PROBES if call.random_state.others_have_drawn() else 1
+
+    def abandoned_pass(self) -> tuple[Call, torch.Tensor] | None:
+        """If the last loss is not finite and has had no backward pass: the pass that it would have had."""
+        if not (self._is_forward and self._tape.last_scalar and nonfinite_in(self._tape.last_scalar[2])):
+            return None
+        maker, position, loss = self._tape.last_scalar
+        call = self._tape.begin("backward", _backward, (([loss], None), {}), maker.site, True)
+        call.operands, call.needs = [Operand(None, maker.number, position)], [maker]
+        return call, loss
 
     def begin_backward(self, roots: Any, gradients: Any, retain: bool, create: bool, inputs: Any) -> Call:
+        self._is_forward, self._tape.last_scalar = False, None
         options = {"retain_graph": retain, "create_graph": create, "inputs": inputs or None}
         return self._tape.begin("backward", _backward, ((roots, gradients), options), self.site(), True)
 
@@ -90,9 +109,9 @@ class Calls:
             return all(map(self._tape.knows, written or tensors[:1]))
         return bool(tensors) and not _draws(op.name)
 
-    def _random_state(self, tensors: list[torch.Tensor]) -> RandomState:
+    def _random_state(self, tensors: list[torch.Tensor], others: bool) -> RandomState:
         self._devices.update(each.device for each in tensors if not (each.is_cpu or each.is_meta))
-        return RandomState(self._devices)
+        return RandomState(self._devices, others)
 
 
 def apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:

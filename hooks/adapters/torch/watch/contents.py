@@ -23,29 +23,31 @@ def mapped(value: Any, change: Callable[[torch.Tensor], Any], depth: int = _DEEP
     kind = type(value)
     if kind in _ATOMS or not depth:
         return value
+    if kind is tuple or kind is list:
+        return value if len(value) > _LONGEST else kind([mapped(item, change, depth - 1) for item in value])
+    if kind is dict:
+        return (
+            {key: mapped(item, change, depth - 1) for key, item in value.items()}
+            if len(value) <= _LONGEST
+            else value
+        )
     if isinstance(value, torch.Tensor):
         return change(value)
-    if isinstance(value, tuple | list | dict) and len(value) > _LONGEST:
-        return value
-    if kind is dict:
-        return {key: mapped(item, change, depth - 1) for key, item in value.items()}
-    if kind is list or isinstance(value, tuple):
-        items = [mapped(item, change, depth - 1) for item in value]
-        return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
     if not tensors_in(value, depth):
         return value
+    if isinstance(value, tuple):
+        items = mapped(tuple(value), change, depth)
+        return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
     twin = copy.copy(value)
     if isinstance(value, dict):
-        for key, item in value.items():
-            dict.__setitem__(twin, key, mapped(item, change, depth - 1))
+        items = mapped(dict(value), change, depth)
+        dict.update(twin, items)
+        attributes = getattr(twin, "__dict__", {})  # A Hugging Face output holds each tensor there too.
+        attributes.update({key: items[key] for key in items if key in attributes})
     elif isinstance(value, list):
         twin[:] = mapped(list(value), change, depth)
     else:
         vars(twin).update(mapped(vars(value), change, depth))
-        return twin
-    # A Hugging Face output holds each tensor as an attribute too.
-    for key in getattr(twin, "__dict__", {}).keys() & twin.keys() if isinstance(twin, dict) else ():
-        vars(twin)[key] = twin[key]
     return twin
 
 
@@ -54,7 +56,7 @@ def tensors_in(value: Any, depth: int = _DEEPEST) -> list[torch.Tensor]:
         return []
     if isinstance(value, torch.Tensor):
         return [value]
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         items = value
     elif isinstance(value, dict):
         items = list(value.values())
@@ -64,7 +66,13 @@ def tensors_in(value: Any, depth: int = _DEEPEST) -> list[torch.Tensor]:
         items = list(getattr(value, "__dict__", {}).values())
         if any(isinstance(item, _PROGRAM) for item in items):  # A trainer, say, and not a batch.
             return []
-    return [] if len(items) > _LONGEST else [found for item in items for found in tensors_in(item, depth - 1)]
+    found: list[torch.Tensor] = []
+    for item in items if len(items) <= _LONGEST else ():
+        if type(item) is torch.Tensor:
+            found.append(item)
+        elif type(item) not in _ATOMS:
+            found += tensors_in(item, depth - 1)
+    return found
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

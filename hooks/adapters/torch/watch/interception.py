@@ -94,7 +94,7 @@ class Interception:
     def _finish(self) -> None:
         if self._scope.follows():
             with self._scope:
-                self._steps.finish()
+                self._steps.finish(self._calls.abandoned_pass())
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:

@@ -10,7 +10,6 @@ import torch
 
 from opscope.hooks.adapters.torch.watch.contents import dense
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _WIDER = {torch.float16: torch.float32}  # The norm of finite values may be past their range.
 
 
@@ -18,23 +17,23 @@ class Measure(NamedTuple):
     """Some numbers that are still on their device, each under a key."""
 
     keys: list[int]
-    values: torch.Tensor
+    values: Sequence[torch.Tensor]
+    """Scalars, all on one device."""
 
 
 def norms_of(keys: Sequence[int], tensors: Sequence[torch.Tensor]) -> list[Measure]:
     groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[torch.Tensor]]] = {}
     for key, tensor in zip(keys, tensors, strict=True):
-        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
-            tensor = dense(tensor)
+        if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.layout is not torch.strided:
+            tensor = dense(tensor).detach()
         if (group := groups.get(kind := (tensor.device, tensor.dtype))) is None:
             group = groups[kind] = [], []
         group[0].append(key)
         group[1].append(tensor)
-    with torch.no_grad():
-        return [
-            Measure(own, torch.stack(torch._foreach_norm(alike, 2, _WIDER.get(dtype))))
-            for (_, dtype), (own, alike) in groups.items()
-        ]
+    return [
+        Measure(own, torch._foreach_norm(alike, 2, _WIDER.get(dtype)))
+        for (_, dtype), (own, alike) in groups.items()
+    ]
 
 
 def read(sets: Sequence[Sequence[Measure]]) -> list[dict[int, float]]:
@@ -43,10 +42,10 @@ def read(sets: Sequence[Sequence[Measure]]) -> list[dict[int, float]]:
     results: list[dict[int, float]] = [{} for _ in sets]
     for result, measures in zip(results, sets, strict=True):
         for measure in measures:
-            by_device[measure.values.device].append((result, measure))
+            by_device[measure.values[0].device].append((result, measure))
     for waiting in by_device.values():
-        with torch._C._DisableAutocast():  # Its `cat` takes only some pairs of dtypes.
-            values = iter(torch.cat([measure.values for _, measure in waiting]).tolist())
+        with torch._C._DisableAutocast():  # Its `stack` takes only some pairs of dtypes.
+            values = iter(torch.stack([each for _, measure in waiting for each in measure.values]).tolist())
         for result, measure in waiting:
             result.update(zip(measure.keys, values, strict=False))
     return results

@@ -5,17 +5,14 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from opscope.hooks.adapters.torch.interceptor import ADAPTER as INTERCEPTOR
 from opscope.hooks.frameworks.training import Holder
 from opscope.hooks.ops.op import Site
 from opscope.hooks.recording.module_paths import ModulePaths
-
-T = TypeVar("T")
 
 _LARGEST_BUFFER = 1 << 20  # Larger ones are tables and masks, which are too dear to copy at each call.
 _MOST_SEARCHES = 4
@@ -45,12 +42,12 @@ class Name(NamedTuple):
 class Models:
     def __init__(self) -> None:
         self._paths = ModulePaths()
-        self._parts = WeakIdKeyDictionary()
-        self._labels = WeakIdKeyDictionary()
+        self._parts: weakref.WeakKeyDictionary[torch.nn.Module, Parts] = weakref.WeakKeyDictionary()
+        self._labels: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
         self._searches = 0
 
     def parts_of(self, module: torch.nn.Module) -> Parts:
-        parts: Parts | None = self._parts.get(module)
+        parts = self._parts.get(module)
         if parts is None:
             self._paths.place_of(INTERCEPTOR.submodules, module)
             parameters: list[torch.Tensor] = list(module.parameters())
@@ -93,7 +90,7 @@ class Models:
             kind, taken = type(getattr(model, "_orig_mod", model)).__name__, set(self._labels.values())
             labels = (kind, *(f"{kind} {number}" for number in range(2, len(taken) + 2)))
             self._labels[model] = next(label for label in labels if label not in taken)
-        return str(self._labels[model])
+        return self._labels[model]
 
 
 def copied_buffers(parts: Parts) -> list[tuple[dict[str, Any], str, torch.Tensor]]:
@@ -106,7 +103,7 @@ def copied_buffers(parts: Parts) -> list[tuple[dict[str, Any], str, torch.Tensor
     ]
 
 
-def living(kind: type[T]) -> list[T]:
+def living(kind: type | tuple[type, ...]) -> list[Any]:
     """Every such object in the process. It takes tenths of a second."""
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 

@@ -95,7 +95,7 @@ class Peers:
 
 def across_mesh(
     mesh: Any, loss: Measure, parameters: Sequence[Any], with_weights: bool
-) -> tuple[Measure, Measure, Measure]:
+) -> tuple[list[Measure], list[Measure], list[Measure]]:
     """The mean loss, and the whole norms of sharded parameters' gradients and weights, by one all-reduce.
 
     Every rank of `mesh` then has the same figures, and so takes the same decisions.
@@ -103,20 +103,18 @@ def across_mesh(
     keys, device = [id(each) for each in parameters], dense(parameters[0]).device
     gradients = [dense(each)[:0] if each.grad is None else each.grad for each in parameters]
     tensors = [*gradients, *(parameters if with_weights else ())]
-    squares = torch.zeros(len(tensors) + 1, device=device)
-    for measure in norms_of(range(len(tensors)), tensors):
-        squares[measure.keys] = measure.values.to(squares).square()
-    squares[-1:] = loss.values
+    measures = norms_of(range(len(tensors)), tensors)
+    own = {key: norm for measure in measures for key, norm in zip(*measure, strict=True)}
+    with torch._C._DisableAutocast():
+        sums = torch.stack([*(own[key] for key in range(len(own))), loss.values[0].to(device)]).float()
+    sums[:-1].square_()
     for axis in range(mesh.ndim):
-        _DIST.all_reduce(squares, group=mesh.get_group(axis))
+        _DIST.all_reduce(sums, group=mesh.get_group(axis))
     copies = [mesh.size() / _shards(each) for each in parameters] * (1 + with_weights)
-    squares /= torch.tensor([*copies, mesh.size()]).to(device, non_blocking=True)
-    norms = squares[:-1].sqrt()
-    return (
-        Measure(loss.keys, squares[-1:]),
-        Measure(keys, norms[: len(keys)]),
-        Measure(keys if with_weights else [], norms[len(keys) :]),
-    )
+    sums /= torch.tensor([*copies, mesh.size()], device="cpu").to(device, non_blocking=True)
+    norms = sums[:-1].sqrt().unbind()
+    weights = [Measure(keys, norms[len(keys) :])] if with_weights else []
+    return [Measure(loss.keys, [sums[-1]])], [Measure(keys, norms[: len(keys)])], weights
 
 
 def _shards(tensor: Any) -> int:

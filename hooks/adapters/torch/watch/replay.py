@@ -155,12 +155,16 @@ def without_step_hooks(*own: Callable[..., None]) -> Iterator[None]:
 def _program_kept(calls: Sequence[Call]) -> Iterator[list[torch.Tensor]]:
     """Gives every tensor that can take a gradient. Inside it they have none, and no hook that would step."""
     modules = [call.function for call in calls if isinstance(call.function, torch.nn.Module)]
-    reached = [*living(torch.Tensor), *(parameter for each in modules for parameter in each.parameters())]
+    found = living((torch.Tensor, torch.nn.Module))
+    reached = [each for each in found if isinstance(each, torch.Tensor)]
+    reached += [parameter for each in modules for parameter in each.parameters()]  # After `gc.freeze`.
+    modules = [inner for each in modules for inner in each.modules()]
+    modules += [each for each in found if isinstance(each, torch.nn.Module)]
     leaves = list({id(each): each for each in reached if each.requires_grad and each.is_leaf}.values())
     devices = {each.device for each in leaves if not (each.is_cpu or each.is_meta)}
     with contextlib.ExitStack() as stack:
         stack.enter_context(RandomState(devices).in_force())
-        for module in (*modules, *living(torch.nn.Module)):
+        for module in {id(each): each for each in modules}.values():
             buffers = vars(module).get("_buffers", {})
             stack.callback(buffers.update, dict(buffers))
             for kept in filter(None, map(saved, buffers.values())):

@@ -13,6 +13,9 @@ from opscope.hooks.adapters.torch.capture.function_mode import drop_mode, put_lo
 from opscope.hooks.adapters.torch.watch.tape import Call
 from opscope.hooks.recording.recorder import own_recorder
 
+_forks: list[None] = []  # Counting them spares each op a system call.
+os.register_at_fork(after_in_child=lambda: _forks.append(None))
+
 
 class Scope:
     """As a context manager it marks the inside of a call, where nothing is taped and the mode is lifted."""
@@ -24,7 +27,7 @@ class Scope:
         self.hiding: Call | None = None
         """The taped call that is running, if it hides others."""
         self.is_aside = False
-        self._thread, self._pid = get_ident(), os.getpid()
+        self._thread, self._forks = get_ident(), len(_forks)
 
     def __enter__(self) -> None:
         self.inside.append(drop_mode(self.mode))
@@ -35,7 +38,7 @@ class Scope:
 
     def on_own_thread(self) -> bool:
         """A forked child, such as a data loader's worker, has inherited the patches."""
-        return get_ident() == self._thread and os.getpid() == self._pid
+        return get_ident() == self._thread and len(_forks) == self._forks
 
     def follows(self) -> bool:
         """An audit or a capture inside the watch takes its ops, and a tracer's run computes nothing."""

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from opscope.hooks.adapters.torch.watch.contents import dense, is_sharded, storage_of
 from opscope.hooks.adapters.torch.watch.measures import Measure, norms_of, read
@@ -23,6 +22,7 @@ from opscope.hooks.ops.op import Site
 _FIRST_PASSES = 16  # An optimizer that spoils weights mostly does so at once.
 _WEIGHTS_EVERY = 11  # A prime, so that models which take turns all get theirs.
 _MOST_PASSES = 256
+_SUM_DTYPES = dict.fromkeys((torch.float16, torch.bfloat16), torch.float32)
 
 
 class _ByHand:
@@ -36,7 +36,6 @@ class Steps:
         self._by_hand = _ByHand()
         self._update_by_hand: Site | None = None
         """Of an update that has begun. It ends at the next pass, unless an optimizer steps first."""
-        self._tape_at = WeakIdKeyDictionary()
         self._gradients: dict[int, float] = {}
         self._weights: dict[int, float] = {}
         """These two are kept for the next optimizer, if one pass serves several."""
@@ -57,8 +56,7 @@ class Steps:
         with_weights = count < _FIRST_PASSES or not count % _WEIGHTS_EVERY
         new = Pass(call, site, parameters, [loss], [], [], mesh)
         if mesh is not None and self._run.peers.all_watch(mesh):
-            loss, gradients, weights = across_mesh(mesh, loss, sharded, with_weights)
-            new.loss, new.gradients, new.weights = [loss], [gradients], [weights]
+            new.loss, new.gradients, new.weights = across_mesh(mesh, loss, sharded, with_weights)
             parameters = [each for each in parameters if not is_sharded(each)]
         new.gradients += _gradient_norms(parameters)
         if with_weights:
@@ -87,16 +85,19 @@ class Steps:
 
     def updated(self, optimizer: Any, site: Site) -> None:
         if trained := self._run.updates.trained.get(optimizer):
-            trained.update = self._run.step, site
+            # Calls outlive one step, since a second optimizer may use their graph. They do not outlive two.
+            self._run.tape.release(trained.taped)
+            trained.update, trained.taped = (self._run.step, site), self._run.tape.count
         if optimizer is not self._by_hand:
             self._run.updates.writes.clear()
         self._run.step += 1
         self._update_by_hand = None
-        # Calls outlive one step, since a second optimizer may use their graph. They do not outlive two.
-        self._run.tape.release(self._tape_at.get(optimizer, 0))
-        self._tape_at[optimizer] = self._run.tape.count
 
-    def finish(self) -> None:
+    def finish(self, abandoned: tuple[Call, torch.Tensor] | None) -> None:
+        """`abandoned` is the pass that a last loss never had, as when the program stops at its NaN."""
+        if abandoned:
+            call, loss = abandoned
+            self._passes.append(Pass(call, call.site, [], [_loss_of([loss])], [], []))
         if self._passes:
             self.check(self._by_hand, self._passes[-1].site)
         elif entry := self._run.updates.spoiled_weight():
@@ -107,15 +108,13 @@ class Steps:
         missed = [each for each in trained.parameters if id(each) not in measured and each.grad is not None]
         if missed and passes:
             self._run.models.forget_parts()
-        again = (
-            [each for each in trained.parameters if not is_sharded(each)] if self._written_since_pass else []
-        )
+        again = [each for each in trained.parameters if self._written_since_pass and not is_sharded(each)]
         *of_passes, of_missed, at_update, factor = read(
             [
                 *(measures for each in passes for measures in (each.loss, each.gradients, each.weights)),
                 _gradient_norms(missed),
                 _gradient_norms(again),
-                [] if scale is None else [Measure([0], scale.view(1))],
+                [] if scale is None else [Measure([0], [scale.view(())])],
             ]
         )
         losses, gradients, weights = of_passes[::3], of_passes[1::3], of_passes[2::3]
@@ -134,12 +133,11 @@ class Steps:
             if isinstance(call.function, torch.nn.Module):
                 found += self._run.models.parts_of(call.function).parameters
             elif call.nodes or call.passes is not None:  # A function may use any model.
-                found += (
-                    each for trained in self._run.updates.trained.values() for each in trained.parameters
-                )
-            found += (
-                each.value for each in call.operands if each.value is not None and each.value.requires_grad
-            )
+                for trained in self._run.updates.trained.values():
+                    found += trained.parameters
+            for operand in call.operands:
+                if operand.value is not None and operand.value.requires_grad:
+                    found.append(operand.value)
         return list(dict(zip(map(id, found), found, strict=True)).values())
 
     def _trained_by(self, optimizer: Any, passes: list[Pass]) -> Trained:
@@ -148,20 +146,20 @@ class Steps:
             parameters = list(found.values())
         else:
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        known = self._run.updates.trained
-        if optimizer not in known or known[optimizer].ids != [*map(id, parameters)]:
-            known[optimizer] = Trained(parameters, self._run.models.names_of(parameters))
-        trained: Trained = known[optimizer]
+        trained = self._run.updates.trained.get(optimizer)
+        if trained is None or trained.ids != [*map(id, parameters)]:
+            trained = Trained(parameters, self._run.models.names_of(parameters))
+            self._run.updates.trained[optimizer] = trained
         return trained
 
 
 def _gradient_norms(parameters: Sequence[torch.Tensor]) -> list[Measure]:
     gradients = {id(each): gradient for each in parameters if (gradient := each.grad) is not None}
-    return norms_of(list(gradients), list(gradients.values()))
+    return norms_of(list(gradients), list(gradients.values())) if gradients else []
 
 
 def _loss_of(roots: Sequence[torch.Tensor]) -> Measure:
-    first, *others = (
-        dense(root).detach().real.sum(dtype=torch.float32 if root.itemsize < 4 else None) for root in roots
-    )
-    return Measure([0], sum((each.to(first.device) for each in others), first).view(1))
+    first, *others = [dense(root).detach().sum(dtype=_SUM_DTYPES.get(root.dtype)) for root in roots]
+    for other in others:
+        first = first + other.to(first.device)
+    return Measure([0], [first.real])

@@ -76,6 +76,12 @@ class Call:
     size: int = 0
 
 
+class _Kept(weakref.ref[Call]):
+    __slots__ = ("key",)
+
+    key: int
+
+
 class _Link(weakref.ref[torch.Tensor]):
     __slots__ = ("call", "key", "position", "source")
 
@@ -88,7 +94,10 @@ class _Link(weakref.ref[torch.Tensor]):
 class Tape:
     def __init__(self) -> None:
         self.count = 0
-        self._calls: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
+        self.last_scalar: tuple[Call, int, torch.Tensor] | None = None
+        """The graph's latest, which may be a loss: its call, its position there and its value."""
+        calls: dict[int, _Kept] = {}
+        self._calls, self._lose = calls, lambda kept: calls.pop(kept.key, None)
         self._recent: deque[Call] = deque()
         """Keeps the calls that no graph needs, for as long as one might explain a NaN in a batch."""
         self._recent_bytes = 0
@@ -116,7 +125,8 @@ class Tape:
         """`tensors` are those that the call returned, and then those that it changed."""
         if call.size > _RECENT_BYTES and not call.differentiable:
             return
-        self._calls[call.number] = call
+        kept = self._calls[call.number] = _Kept(call, self._lose)
+        kept.key = call.number
         self._recent.append(call)
         self._recent_bytes += call.size
         while len(self._recent) > (1 if self._recent_bytes > _RECENT_BYTES else _RECENT_CALLS):
@@ -127,6 +137,8 @@ class Tape:
                 link = self._links[id(tensor)] = _Link(tensor, self._unlink)
                 link.key, link.source, link.position = id(tensor), call.number, position
                 link.call = call if tensor.requires_grad else None
+                if link.call and not tensor.ndim:
+                    self.last_scalar = call, position, tensor.detach()
 
     def knows(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._links
@@ -140,9 +152,10 @@ class Tape:
         """Forgets the older calls. A program that keeps its losses would otherwise keep its batches."""
         while self._recent and self._recent[0].number < before:
             self._recent_bytes -= self._recent.popleft().size
-        for call in [call for call in self._calls.values() if call.number < before]:
-            del self._calls[call.number]
-            call.arguments, call.operands, call.needs, call.buffers = None, [], [], []
+        for number in [*self._calls]:
+            if number < before and (call := self._call(number)):
+                del self._calls[number]
+                call.arguments, call.operands, call.needs, call.buffers = None, [], [], []
 
     def leading_to(self, last: Iterable[Call], explain: bool = False) -> list[Call]:
         """In order. With `explain`, also the calls outside the graph that made a NaN or Inf which it took."""
@@ -155,16 +168,16 @@ class Tape:
             found[call.number] = call
             pending += call.needs
             for operand in call.operands if explain else ():
-                source = None if operand.source is None else self._calls.get(operand.source)
+                source = self._call(operand.source)
                 if source and (operand.value is None or nonfinite_in(operand.value)):
                     pending.append(source)
         return [found[number] for number in sorted(found)]
 
     def _operand(self, tensor: torch.Tensor, call: Call) -> Operand:
-        if isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
+        if type(tensor) is torch.nn.Parameter or (tensor.requires_grad and tensor.is_leaf):
             return Operand(tensor)
         link = self._links.get(id(tensor))
-        source = None if link is None else self._calls.get(link.source)
+        source = None if link is None else self._call(link.source)
         operand = Operand(None, source.number, link.position) if source and link else Operand(None)
         if tensor.requires_grad and call.differentiable:
             if source is None and (source := self._maker_of(tensor)):
@@ -183,7 +196,11 @@ class Tape:
 
     def _maker_of(self, tensor: Any) -> Call | None:
         node = tensor.grad_fn._sequence_nr()
-        return next((call for call in self._calls.values() if node in call.nodes), None)
+        return next((call for call in map(self._call, [*self._calls]) if call and node in call.nodes), None)
+
+    def _call(self, number: Any) -> Call | None:
+        kept = self._calls.get(number)
+        return None if kept is None else kept()
 
 
 def written_among(arguments: Any, written: list[torch.Tensor]) -> tuple[int, ...]:

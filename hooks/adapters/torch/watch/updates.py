@@ -10,9 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from opscope.hooks.adapters.torch.watch.contents import dense, is_sharded, mapped, nonfinite_in, storage_of
 from opscope.hooks.adapters.torch.watch.models import Name
@@ -31,10 +29,12 @@ class Trained:
         self._finite_at = 0
         self.update: tuple[int, Site] | None = None
         """The step and the line of the latest."""
+        self.taped = 0
+        """How many calls the tape had taken by then."""
 
     def norms(self, gradients: Mapping[int, float], weights: Mapping[int, float], scale: float) -> Norms:
-        own = np.array([weights.get(key, -1.0) for key in self.ids]) if weights else None
-        return Norms(self._holders, np.array([gradients.get(key, -scale) for key in self.ids]) / scale, own)
+        own = [weights.get(key, -1.0) for key in self.ids] if weights else None
+        return Norms(self._holders, [gradients.get(key, -scale) / scale for key in self.ids], own)
 
     def check_weights(self, norms: Mapping[int, float], step: int) -> str:
         """Says which weight has stopped being finite, if one has."""
@@ -69,7 +69,7 @@ class Trained:
 
 class Updates:
     def __init__(self) -> None:
-        self.trained = WeakIdKeyDictionary()
+        self.trained: weakref.WeakKeyDictionary[Any, Trained] = weakref.WeakKeyDictionary()
         """By optimizer."""
         self.writes: weakref.WeakKeyDictionary[Any, tuple[str, int, Site]] = weakref.WeakKeyDictionary()
         """By storage, the latest op outside the graph that wrote to it since an optimizer last stepped."""

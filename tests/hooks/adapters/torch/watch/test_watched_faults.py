@@ -180,6 +180,17 @@ def test_a_program_that_raises_at_its_nan_keeps_its_exception_and_gets_the_findi
 
 
 @slow
+def test_a_program_that_leaves_at_a_nan_loss_before_its_backward_pass_gets_the_finding(runs, place):
+    def loss_of(model, fault):
+        loss = runs.loss_of(model, fault)
+        return loss if loss.isfinite() else sys.exit(3)
+
+    with pytest.raises(SystemExit), watch(repro=None) as report:
+        runs.train(runs.made(), "module", loss_of=loss_of)
+    assert place(report)[1:] == ("log", "forward", runs.BAD_STEP, runs.line_of("module"))
+
+
+@slow
 @pytest.mark.parametrize("fused", [False, True])
 def test_what_a_gradient_scaler_catches_is_no_finding_and_a_nan_loss_is_one(runs, place, fused):
     def run(fault):

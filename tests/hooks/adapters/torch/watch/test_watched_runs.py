@@ -1,9 +1,11 @@
 """A watch changes nothing in a run, and keeps little of it."""
 
 import gc
+import random
 import sys
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -47,19 +49,26 @@ def test_replays_leave_the_run_bit_for_bit_as_it_was(runs, fault, every):
 
 
 @slow
-def test_a_replay_draws_the_same_dropout():
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda: nn.functional.dropout(torch.ones(()), 0.02),
+        lambda: float(random.random() > 0.02),
+        lambda: float(np.random.rand() > 0.02),
+    ],
+    ids=["torch", "python", "numpy"],
+)
+def test_a_replay_draws_the_same_random_numbers(runs, mask):
     class Fragile(nn.Linear):
         def forward(self, x):
-            return 1 / nn.functional.dropout(super().forward(x), 0.02)
+            return super().forward(x) / (mask() + (step < 20))
 
-    torch.manual_seed(0)
-    optimizer = torch.optim.SGD((model := Fragile(1, 1)).parameters(), lr=0)
+    optimizer = torch.optim.SGD((model := runs.made(lambda: Fragile(1, 1), seed=3)).parameters(), lr=0)
     with watch(repro=None) as report:
-        for _ in range(1000):
+        for step in range(1000):  # noqa: B007
             model(torch.ones(1)).backward()
-            torch.rand(1)
             optimizer.step()
-    assert report.findings[0].op == "div" and report.findings[0].step > 0
+    assert report.findings[0].op == "div" and report.findings[0].step >= 20
 
 
 def test_each_step_waits_for_the_device_once(runs):
