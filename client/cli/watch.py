@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser, ranks=True)
     parser.add_argument("--every", metavar="N", type=int, help="audit one step in N, too")
     parser.add_argument("--keep-going", action="store_true", help="let the run go on after a NaN or Inf")
+    parser.set_defaults(ranks=None)  # Every rank is watched.
     add_judging_arguments(parser)
     report = add_report_arguments(parser)
     report.add_argument(

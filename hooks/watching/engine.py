@@ -138,24 +138,26 @@ class Watch:
     def _meet_fault(self, step: Step) -> None:
         self._course.nonfinite += 1
         was_sick, self._is_sick = self._is_sick, True
-        if was_sick:
-            return
+        new = [] if was_sick else self._explain(step)
+        if self._halts:
+            self._course.halted = f"{step.nonfinite} in step {step.number}, so that update was not made"
+            raise Halt(self._course.halted)
+        if new:
+            self._observer.found(new)
+
+    def _explain(self, step: Step) -> list[Finding]:
+        """Gives the findings that are new."""
         self._event(step, step.nonfinite)
         self._explained += 1
         if self._explained > _MOST_EXPLAINED:
             self.unseen(f"only the first {_MOST_EXPLAINED} bouts of NaN or Inf were traced to their op", "")
-            return
+            return []
         with self._observer.busy():
             self._course.audits += 1
             new = self._log.add(self._replays.explain(step), first=True)
             if new and new[0].step == step.number:
                 self._save(step, is_own=new[0].op != UNEXPLAINED)
-        if self._halts:
-            self._course.halted = (
-                f"{step.nonfinite} in step {step.number}, so that step's update was not made"
-            )
-            raise Halt(self._course.halted)
-        self._observer.found(new)
+        return new
 
     def _audit_if_called_for(self, step: Step, loss: float) -> None:
         spike = self._spikes.add(step.norms.holders, loss, step.gradient_norm)
@@ -199,7 +201,9 @@ class Watch:
         if paths:
             others = " and ".join(path.name for path in paths[1:])
             first = paths[0].relative_to(self._folder) if paths[0].is_relative_to(self._folder) else paths[0]
-            self._log.note(f"Step {step.number} is saved in {first}, with {others}.")
+            note = f"Step {step.number} is saved in {first}, with {others}."
+            # Every rank has a shard, and notes that are alike are told once.
+            self._log.note(note.replace(name, f"step_{step.number}_rank*") if step.sharded else note)
         if lack:
             self._log.note(lack)
 

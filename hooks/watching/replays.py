@@ -66,6 +66,7 @@ class Replays:
             compiled = self.audited(step.replay, step.number)
             replayed = compiled if compiled.shown else replayed
         audit = replayed.audit
+        audit.findings.sort(key=lambda each: each.kind == "lossy")  # What has stopped the run comes first.
         if step.scale is not None and not math.isfinite(step.loss or 0):
             audit.findings = [each for each in audit.findings if not _is_the_scalers(each)]
         if (replayed.shown or step.sharded) and any(map(is_explanation, audit.findings)):

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -21,6 +22,15 @@ for step in itertools.count():
     if step == 5:
         print("going", flush=True)
 """
+RANKS = """
+import torch
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(5):
+    (model(torch.ones(2)).sum() / ((step, torch.distributed.get_rank()) != (2, 1))).backward()
+    optimizer.step()
+"""
 TRAINER = """
 import tempfile, torch, transformers as hf
 
@@ -33,7 +43,7 @@ rows = [dict.fromkeys(("input_ids", "labels"), torch.full((4,), 7 if n == 5 else
 Trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(rows)
 arguments = hf.TrainingArguments(
     tempfile.mkdtemp(dir="."), per_device_train_batch_size=1, gradient_accumulation_steps=2, max_steps=4,
-    gradient_checkpointing=True, report_to=[], use_cpu=True,
+    gradient_checkpointing=True, bf16=True, report_to=[], use_cpu=True,
 )
 Trainer(hf.GPT2LMHeadModel(config), arguments, train_dataset=rows).train()
 """
@@ -49,8 +59,9 @@ def test_a_trainer_script_runs_unchanged_until_its_nan(cli, tmp_path):
     (tmp_path / "train.py").write_text(TRAINER)
     done = cli("watch", "train.py", "--json", "watch.json", "--repro", "out")
     assert done.returncode == 1 and "train.py:6" in done.stdout, done.stderr
-    assert found_in(tmp_path / "watch.json") == [("div", 2)]
-    assert {"step_2.py", "repro_1_div_0_forward.py"} <= {path.name for path in (tmp_path / "out").iterdir()}
+    assert found_in(tmp_path / "watch.json")[0] == ("div", 2)
+    assert {"step_2.py", "step_2.pt"} <= {path.name for path in (tmp_path / "out").iterdir()}
+    assert any((tmp_path / "out").glob("repro_*_div_0_forward.py"))
 
 
 @slow
@@ -61,6 +72,19 @@ def test_a_script_runs_on_a_worker_if_one_is_named(cli, shared_cluster, programs
     assert (done.returncode, "trained" in done.stdout) == (status, not fault), done.stderr
     assert found_in(tmp_path / "watch.json") == [("log", 3)] * status
     assert (tmp_path / "opscope-repro/step_3.safetensors").exists() == bool(fault)
+
+
+@slow
+def test_under_torchrun_the_ranks_make_one_report(tmp_path):
+    (tmp_path / "train.py").write_text(RANKS)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    command = [*launch, "-m", "opscope.client", "watch", "train.py", "--json", "watch.json"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stdout.count("1 finding; 3 steps watched") == 1, done.stderr
+    [finding] = json.loads((tmp_path / "watch.json").read_text())["findings"]
+    assert (finding["op"], finding["step"], finding["rank"]) == ("div", 2, 1)
+    assert {path.stem for path in (tmp_path / "opscope-repro").iterdir()} == {"step_2_rank1"}
 
 
 @slow

@@ -57,7 +57,7 @@
     const plot = shape("svg", attributes, ...axes(scale), ...curves.map((curve) => curve.path));
     const reading = element("output", "");
     plot.addEventListener("pointermove", (event) => pointAt(event, plot, curves, reading));
-    return element("figure", "", element("figcaption", "", title, reading), plot);
+    return element("figure", "", element("figcaption", "", title), plot, reading);
   }
 
   function pointAt(event, plot, curves, reading) {
@@ -73,7 +73,7 @@
     plot.querySelector(".nearest")?.classList.remove("nearest");
     if (curves.length > 1) nearest.curve.path.classList.add("nearest");
     const value = `${figure(nearest.point.value, 4)} at step ${nearest.point.step.toLocaleString("en")}`;
-    reading.textContent = reading.title = [value, nearest.curve.name].filter(Boolean).join(" · ");
+    reading.textContent = [value, nearest.curve.name].filter(Boolean).join(" · ");
   }
 
   function draw() {

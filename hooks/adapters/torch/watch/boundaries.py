@@ -22,6 +22,7 @@ from opscope.hooks.adapters.torch.watch.scope import Scope
 from opscope.hooks.adapters.torch.watch.steps import Steps
 from opscope.hooks.frameworks.training import Listener
 from opscope.hooks.import_watch import when_imported
+from opscope.hooks.recording.forward import describe_error
 from opscope.hooks.recording.patch import Patch
 from opscope.hooks.recording.recorder import own_recorder
 
@@ -61,13 +62,15 @@ class Boundaries:
         def backward(roots: Any, gradients: Any, *options: Any, **named: Any) -> Any:
             if not (named.get("accumulate_grad") and self._scope.follows() and (losses := tensors_in(roots))):
                 return run_backward(roots, gradients, *options, **named)
+            self.recover()
             with self._scope:
                 call = self._scope.hiding or self._calls.begin_backward(roots, gradients, *options)
                 result = run_backward(roots, gradients, *options, **named)
                 if call.passes is not None:
                     call.passes += 1
                 self._is_checked = False
-                self._steps.passed(call, losses, self._calls.site() if self._scope.hiding else call.site)
+                site = self._calls.site() if self._scope.hiding else call.site
+                self._attempt(self._steps.passed, call, losses, site)
             return result
 
         return backward
@@ -123,7 +126,15 @@ class Boundaries:
 
     def _check(self, optimizer: Any, scale: torch.Tensor | None = None) -> None:
         with self._scope:
-            self._steps.check(optimizer, self._calls.site(), scale)
+            self._attempt(self._steps.check, optimizer, self._calls.site(), scale)
+
+    def _attempt(self, measure: Callable[..., None], *args: Any) -> None:
+        """A tensor that can't be measured must not end a long run."""
+        try:
+            measure(*args)
+        except Exception as error:
+            cause = describe_error(error).partition("\n")[0]
+            self._listener.unseen(f"a step could not be checked ({cause})", "")
 
     def _note_gap(self) -> None:
         if self._scope.is_aside or own_recorder():

@@ -172,7 +172,10 @@ class Interception:
     def _lifting(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call_lifted(*args: Any, **kwargs: Any) -> Any:
-            with self._scope if self._scope.on_own_thread() else contextlib.nullcontext():
+            # The program may have imported this under a name of its own, which Dynamo then traces.
+            if torch.compiler.is_compiling() or not self._scope.on_own_thread():
+                return function(*args, **kwargs)
+            with self._scope:
                 return function(*args, **kwargs)
 
         return call_lifted

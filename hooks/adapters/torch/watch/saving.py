@@ -6,6 +6,7 @@ import copy
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -45,6 +46,17 @@ sys.exit(shown)
 '''
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # Accelerate wraps a model's forward in this for mixed precision, and it refuses to be pickled.
+        if type(value).__name__ == "ConvertOutputsToFp32":
+            return type(value), (value.model_forward,)
+        return super().reducer_override(value)
+
+
+_PICKLE_MODULE = SimpleNamespace(__name__=__name__, Pickler=_Pickler)
+
+
 def save(replay: Replay, stem: Path, init: str | None) -> tuple[list[Path], str]:
     """Gives the files, and what they lack, if anything."""
     stem.parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +75,10 @@ def save(replay: Replay, stem: Path, init: str | None) -> tuple[list[Path], str]
     if obstacle:
         with replacing(state) as file:
             torch.save([_weights_of(model) for model in models], file)
-        return [batch, state], f"No script was saved, since {obstacle}. {state} has this process's weights."
+        return [
+            batch,
+            state,
+        ], f"No script was saved, since {obstacle}. The .pt file has the weights that its process holds."
     folders = [
         os.path.abspath(each) for each in sys.path if not is_library(each) and os.path.isdir(each or ".")
     ]
@@ -75,7 +90,7 @@ def _pickle(replay: Replay, path: Path) -> str:
     """Gives why it could not be done."""
     try:
         with replacing(path) as file:
-            torch.save(replay, file, pickle_module=cloudpickle, pickle_protocol=cloudpickle.DEFAULT_PROTOCOL)
+            torch.save(replay, file, _PICKLE_MODULE, cloudpickle.DEFAULT_PROTOCOL)
     except OSError:
         raise
     except Exception as error:

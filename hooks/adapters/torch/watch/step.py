@@ -108,7 +108,7 @@ class TorchStep(Step):
                     nans = dense(tensor).detach().isnan()
                     first = f", first at {nans.nonzero()[0].tolist()}" if nans.ndim else ""
                     share = f"{int(nans.sum()):,} of {nans.numel():,} elements{first}"
-                    message = f"{noun} already holds NaN ({share}). Check the data: no replayed op made it"
+                    message = f"{noun} already holds NaN ({share}). No op made it here: check its source"
                     return Entry(call.name, self.number, call.site, message)
         return None
 

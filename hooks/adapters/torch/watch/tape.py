@@ -118,7 +118,10 @@ class Tape:
             call.operands.append(known[id(tensor)])
             return self._slot
 
-        call.arguments, call.slot = mapped(arguments, take), self._slot
+        try:
+            call.arguments, call.slot = mapped(arguments, take), self._slot
+        except Exception:  # The program must go on. A replay will say that it lacks this call.
+            call.operands = []
         return call
 
     def end(self, call: Call, tensors: Iterable[torch.Tensor]) -> None:
@@ -163,7 +166,7 @@ class Tape:
         pending = list(last)
         while pending:
             call = pending.pop()
-            if call.number in found or call.arguments is None:  # It was released.
+            if call.number in found or call.arguments is None:  # It was released, or never kept.
                 continue
             found[call.number] = call
             pending += call.needs

@@ -37,7 +37,7 @@ def test_the_rank_that_made_the_nan_is_named_and_every_rank_stops_in_time(result
     report, is_sound = result(name)
     found = [(each["rank"], each["step"], each["line"]) for each in report["findings"]]
     assert found == [(1, runs.BAD_STEP, runs.line_of(FAULTS[name]))] and is_sound, report["findings"]
-    assert any("step_3_rank1" in note for note in report["notes"])
+    assert any(f"step_3_rank{'*' if 'fsdp' in name else 1}." in note for note in report["notes"])
 
 
 @pytest.mark.parametrize("name", ["ddp_unchanged", "fsdp_unchanged"])

@@ -1,5 +1,6 @@
 """A watch changes nothing in a run, and keeps little of it."""
 
+import contextlib
 import gc
 import random
 import sys
@@ -169,3 +170,23 @@ def test_sparse_complex_and_half_gradients_are_measured():
         (table(torch.tensor([1])).sum() + (half.float() * 6e4).sum() + wave.abs().sum()).backward()
         torch.optim.SGD([table.weight, half, wave], lr=0).step()
     assert report.complete and not report.findings and report.norms["gradient_norm"] == [1.2e5]
+
+
+def test_a_step_that_cannot_be_measured_goes_on_and_is_no_pass():
+    model = nn.Linear(2, 2, device="meta")
+    with pytest.warns(RuntimeWarning), watch() as report:
+        model(torch.ones(2, device="meta")).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+    assert not report.complete and "could not be checked" in str(report)
+
+
+def test_the_watch_goes_on_after_an_update_that_raised():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight])
+    with watch() as report:
+        for rate in (None, 0.1, 0.1):
+            optimizer.param_groups[0]["lr"] = rate
+            weight.sum().backward()
+            with contextlib.suppress(TypeError):
+                optimizer.step()
+    assert report.complete and report.checked == 3
