@@ -10,16 +10,14 @@ from opscope.hooks.auditing.results import Evidence, Kind, Worst
 from opscope.hooks.ops.traits import Rounding
 
 
-class Extent(enum.Enum):
-    """How much of a call is judged, and how. A call that cannot be cut into blocks is judged at once."""
+class Manner(enum.Enum):
+    """How a large call is judged. Each way covers all of its results."""
 
-    NONE = enum.auto()
-    ONE_BLOCK = enum.auto()
-    UNLESS_LARGE = enum.auto()
-    """All of it, or a few blocks of a large one."""
-    ALL = enum.auto()
     AT_ONCE = enum.auto()
-    """All of it, and in one piece if it is not huge, so that a NaN or Inf has its exact count and a repro."""
+    """In one piece, unless it is huge. So a NaN or Inf has its exact count and a repro."""
+    IN_BLOCKS = enum.auto()
+    QUICKLY = enum.auto()
+    """In blocks, and with a second opinion on a few of its values at most."""
 
 
 @dataclass(frozen=True, slots=True)

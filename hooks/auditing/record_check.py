@@ -9,7 +9,7 @@ from typing import Any
 from opscope.hooks.auditing.accuracy.pair import paired
 from opscope.hooks.auditing.diagnostics.nonfinite_origin import nonfinite_origin_in
 from opscope.hooks.auditing.gaps import INPUTS_LOST, RAISED, RANDOM_INSIDE, UNREADABLE
-from opscope.hooks.auditing.judgement import Extent, Fault, Judgement
+from opscope.hooks.auditing.judgement import Fault, Judgement
 from opscope.hooks.auditing.opinions.opinion import Opinion
 from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.results import Evidence, Finding, source_around
@@ -21,6 +21,9 @@ from opscope.hooks.frameworks.replayer import RANDOM, NoReference, Replayer
 from opscope.hooks.ops.call import Array, OpCall, Results
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
 from opscope.hooks.ops.traits import OUTSIDE_INPUTS, STORAGE_VIEW, UNINITIALISED, Traits
+
+Ask = Callable[..., Judgement]
+"""As `REFERENCE.judge`. It is given the call, its results, its reference and `traits`."""
 
 
 @dataclass(slots=True)
@@ -80,9 +83,9 @@ def call_of(record: Record) -> OpCall:
 
 class RecordCheck:
     def __init__(
-        self, record: Record, forward: Forward, saved_inputs: SavedInputs, extent: Extent = Extent.AT_ONCE
+        self, record: Record, forward: Forward, saved_inputs: SavedInputs, ask: Ask | None = None
     ) -> None:
-        self._record, self._forward, self._extent = record, forward, extent
+        self._record, self._forward, self._ask = record, forward, ask or REFERENCE.judge
         self.call, self._got = forward.call, Results()
         try:
             self._read(saved_inputs)
@@ -160,7 +163,7 @@ class RecordCheck:
                 call, got = steady, replayer.rerun(steady, self._device())
             except Exception as error:
                 return Judgement(reason=RANDOM_INSIDE, detail=f"a rerun without dropout failed: {error}")
-        judgement = REFERENCE.judge(call, got, self._forward.reference, traits=traits, extent=self._extent)
+        judgement = self._ask(call, got, self._forward.reference, traits=traits)
         if judgement.reason == RANDOM and (self._forward.reference or traits.engine):
             return Judgement(reason=RANDOM_INSIDE)
         return judgement

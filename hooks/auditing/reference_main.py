@@ -18,7 +18,7 @@ from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
 from opscope.hooks.auditing.graph_judge import judge_graph
 from opscope.hooks.auditing.heap import return_free_memory
-from opscope.hooks.auditing.judgement import Extent, Judgement
+from opscope.hooks.auditing.judgement import Judgement, Manner
 from opscope.hooks.auditing.large.block_review import BlockReview
 from opscope.hooks.auditing.reference.pipe import Channel
 from opscope.hooks.auditing.reference.replay import Replay
@@ -65,14 +65,14 @@ def _judged(
     tolerances: Sequence[Tolerance | None],
     traits: Traits | None,
     deviations: Sequence[Deviation],
-    extent: Extent,
+    manner: Manner,
 ) -> Judgement:
     try:
         reference = _load(function) if function else None
         if isinstance(reference, GraphReplay):
             judgement = judge_graph(call, got, reference)
         else:
-            judgement = review.judge(call, got, reference, tolerances, traits, deviations, extent)
+            judgement = review.judge(call, got, reference, tolerances, traits, deviations, manner)
     except NoReference as error:
         judgement = Judgement(reason=error.reason, detail=error.detail)
     except Exception as error:  # One op that cannot be judged must not end the audit.

@@ -15,9 +15,10 @@ from typing import Any
 from opscope.hooks.auditing.compiled.regions import Regions, TwinCheck
 from opscope.hooks.auditing.findings_log import FindingsLog
 from opscope.hooks.auditing.gaps import BYPASSED, EARLIER_STEP, WHOLE_MODULE
-from opscope.hooks.auditing.judgement import Extent, Fault
+from opscope.hooks.auditing.judgement import Fault, Manner
 from opscope.hooks.auditing.opinions.selection import Selection
 from opscope.hooks.auditing.record_check import Forward, RecordCheck, Twin, call_of, shapes_of
+from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.results import Finding, Verdict
 from opscope.hooks.auditing.saved_inputs import SavedInputs
 from opscope.hooks.auditing.suspects import Suspects
@@ -172,7 +173,8 @@ class AuditSink(Sink):
 
     def _checked(self, check: type[RecordCheck], record: Record, forward: Forward) -> RecordCheck:
         is_origin = self._nonfinite.starts_at(record, forward.traits, forward.taint)
-        return check(record, forward, self._saved_inputs, Extent.AT_ONCE if is_origin else Extent.ALL)
+        manner = Manner.AT_ONCE if is_origin else Manner.IN_BLOCKS
+        return check(record, forward, self._saved_inputs, partial(REFERENCE.judge, manner=manner))
 
     def _conclude(self, record: Record, forward: Forward, check: RecordCheck) -> None:
         judgement, op = check.judgement, plain_name(record.op)

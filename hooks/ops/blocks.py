@@ -28,6 +28,10 @@ _LARGER_FACTORS = 8
 """A product's factors may be this many times as large as a block. It is slow in narrow strips."""
 
 
+def largest_size(call: OpCall, got: Results) -> int:
+    return max((array.size for array in (*call.inputs, *got.outputs) if array is not None), default=0)
+
+
 @dataclass(frozen=True)
 class Axes:
     """How the axes of one call's tensors run together."""
@@ -67,6 +71,13 @@ class Axes:
             label not in self.lengths or length == self.lengths[label][-1]
             for label, length in zip(self.output, shape, strict=True)
         )
+
+    def cut(self, call: OpCall, got: Results, size: int) -> list[Division]:
+        """The `divisions` that cover the results. Empty if one of those is too large and cannot be cut."""
+        divisions = self.divisions(
+            size, [each is not None for each in got.outputs] if call.backward else None
+        )
+        return [] if any(len(each) == 1 and each.size > size for each in divisions) else divisions
 
     def divisions(self, size: int, gradients: Sequence[bool] | None = None) -> list[Division]:
         """Covers the outputs, or the inputs' `gradients`, with blocks of about `size` elements if it can."""

@@ -78,7 +78,7 @@ class WithoutProducts(PlainMode):
         if func.overloadpacket.__name__ not in _PRODUCTS:
             return func(*args, **kwargs or {})
         left, right = args[-2:]
-        return left.new_zeros((*left.shape[:-1], right.shape[-1]))
+        return left.new_empty((*left.shape[:-1], right.shape[-1]))
 
 
 class Float32Products(PlainMode):
@@ -100,7 +100,8 @@ class Float32Products(PlainMode):
 
 def _mm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Through oneDNN. On AMD's processors PyTorch's own float32 product takes twice as long."""
-    return torch.nn.functional.linear(left.to_mkldnn(), right.T).to_dense()
+    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return product
 
 
 def _addmm(

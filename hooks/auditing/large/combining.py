@@ -6,15 +6,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from opscope.hooks.auditing.diagnostics.latent_loss import may_be_latent
 from opscope.hooks.auditing.diagnostics.nonfinite_origin import is_overflow
 from opscope.hooks.auditing.diagnostics.precision_loss import RULES_OF_ANY_PART
 from opscope.hooks.auditing.judgement import Fault, Judgement
 from opscope.hooks.ops.blocks import Block
-from opscope.hooks.ops.call import Results
+from opscope.hooks.ops.call import OpCall, Results
+
+_BEYOND_DOUBT = 2
+"""A block's allowance is a little tighter than the whole's, but not by this factor."""
 
 
-def placed(judgement: Judgement, block: Block, whole: Results) -> Judgement:
-    """With what it found set in the whole call. A block's evidence would not fit that call, so it goes."""
+def is_beyond_doubt(judgement: Judgement) -> bool:
+    """Whether a block is so wrong that the whole call must be."""
+    return (judgement.score or 0) > _BEYOND_DOUBT
+
+
+def placed(judgement: Judgement, block: Block, call: OpCall, whole: Results) -> Judgement:
+    """With what it found set in the whole `call`. A block's evidence would not fit that, so it goes."""
+    if (loss := judgement.precision_loss) and loss.latent and not may_be_latent(call, whole.outputs[0]):
+        judgement = replace(judgement, precision_loss=None)
     fault, precision_loss, nonfinite = (
         found and _placed(found, block, whole)
         for found in (judgement.fault, judgement.precision_loss, judgement.nonfinite)

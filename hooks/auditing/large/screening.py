@@ -1,6 +1,7 @@
 """A cheaper first replay for a 16-bit op whose cost is in matrix products: those are made in float32.
 
 It can only clear a call. One that it leaves in any doubt is judged in float64, as if there were no screen.
+The replay's own error is under a hundredth of what 16 bits are allowed, as a test shows.
 """
 
 from __future__ import annotations
@@ -20,10 +21,6 @@ from opscope.hooks.ops.traits import Traits
 from opscope.hooks.tensors.formats import FLOAT32_EPS
 from opscope.hooks.vendors.deviation import Deviation
 
-CLEARLY_RIGHT = 0.8
-"""The highest score that clears. The rest of the allowance covers the replay's own error, as a test shows."""
-_CLEAR_FOR_A_LAYER = 0.99
-"""Its allowance is made of 16-bit roundings, beside which float32's are nothing."""
 _SMALLEST = 1 << 16
 """Elements. A smaller call costs more in Python than in arithmetic."""
 
@@ -37,7 +34,7 @@ def screened(call: OpCall, got: Results, traits: Traits, deviations: Sequence[De
         with contextlib.suppress(Exception), adapter(call.framework, Replayer).with_float32_products():
             expected = product_in_float32(as_autocast(call, traits)) if traits.multiplies else None
             first = judge(call, got, None, (), traits, deviations, expected)
-            if _clears(first, _CLEAR_FOR_A_LAYER if traits.layered else CLEARLY_RIGHT):
+            if _clears(first):
                 return first
     return judge(call, got, None, (), traits, deviations)
 
@@ -51,7 +48,7 @@ def product_in_float32(call: OpCall) -> Results:
     return Results(outputs, {position: widened(array) for position, array in results.changed.items()})
 
 
-def _clears(judgement: Judgement, highest: float) -> bool:
+def _clears(judgement: Judgement) -> bool:
     loss = judgement.precision_loss
     has_news = judgement.nonfinite or judgement.notes or (loss and not loss.latent)
-    return judgement.score is not None and judgement.score <= highest and not has_news
+    return judgement.score is not None and not judgement.fault and not has_news

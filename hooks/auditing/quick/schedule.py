@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections import Counter
 from collections.abc import Hashable
 
-from opscope.hooks.auditing.judgement import Extent
 from opscope.hooks.auditing.opinions.call_kind import options_of
 from opscope.hooks.ops.record import Record, TensorEntry
 
@@ -16,10 +16,18 @@ _OCTAVES = 8
 """Values are of one size within a factor of 256: up to 1/16, up to 16, up to 4096..."""
 
 
+class Extent(enum.Enum):
+    NONE = enum.auto()
+    ONE_BLOCK = enum.auto()
+    UNLESS_LARGE = enum.auto()
+    """All of a call, or a few blocks of a large one."""
+
+
 class Schedule:
     def __init__(self) -> None:
         self._calls: Counter[Hashable] = Counter()
-        self._suspects: set[Hashable] = set()
+        self.suspects: set[Hashable] = set()
+        """The kinds that have had something amiss. None of their calls is passed over."""
         self._gradient_layouts: dict[Hashable, set[Hashable]] = {}  # Those that were judged, by kind.
         self.missed_backwards: dict[Hashable, str] = {}
         """The op of each kind whose backward pass has run, but so far only for calls that were not kept."""
@@ -32,7 +40,7 @@ class Schedule:
         is_due = self._calls[kind] in _SAMPLED_REPEATS
         return (
             Extent.ONE_BLOCK
-            if is_due or kind in self._suspects or kind in self.missed_backwards
+            if is_due or kind in self.suspects or kind in self.missed_backwards
             else Extent.NONE
         )
 
@@ -49,10 +57,6 @@ class Schedule:
             return Extent.ONE_BLOCK
         judged.add(layout)
         return Extent.UNLESS_LARGE
-
-    def suspect(self, kind: Hashable) -> None:
-        """Something is amiss with a call of this kind, so none is passed over from now on."""
-        self._suspects.add(kind)
 
 
 def kind_of(record: Record) -> Hashable:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from opscope.hooks.auditing.gaps import BYPASSED, REPEAT
-from opscope.hooks.auditing.judgement import Extent, Judgement
-from opscope.hooks.auditing.quick.schedule import Schedule, kind_of
+from opscope.hooks.auditing.judgement import Judgement
+from opscope.hooks.auditing.quick.sampling import Sampler
+from opscope.hooks.auditing.quick.schedule import Extent, Schedule, kind_of
 from opscope.hooks.auditing.ranks.sink import RankSink
 from opscope.hooks.auditing.record_check import Forward, RecordCheck, results_of
 from opscope.hooks.auditing.results import Finding
@@ -28,7 +30,7 @@ class QuickSink(RankSink):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._schedule = Schedule()
+        self._schedule, self._sampler = Schedule(), Sampler()
         self._chosen: dict[int, Extent] = {}  # The forward calls that are running and will be judged.
         self._kind: Hashable = None  # That of the forward record that is being added.
 
@@ -59,9 +61,9 @@ class QuickSink(RankSink):
         super().finish(returned)
 
     def _choose(self, record: Record) -> Extent:
-        """A collective is matched with those of other ranks, and a region is replayed through its twin."""
+        """Collectives are matched across ranks, and regions replayed through their twins, so all are kept."""
         if record.kind in ("collective", COMPILED) or self._twin:
-            return Extent.ALL
+            return Extent.UNLESS_LARGE
         return self._schedule.forward(kind_of(record))
 
     def _keep(self, record: Record, live: LiveCall, forward: Forward) -> None:
@@ -74,24 +76,25 @@ class QuickSink(RankSink):
     def _checked(self, check: type[RecordCheck], record: Record, forward: Forward) -> RecordCheck:
         if forward.twin:
             return super()._checked(check, record, forward)
-        is_origin = self._nonfinite.starts_at(record, forward.traits, forward.taint)
-        extent = self._extent(record, forward, is_origin)
-        if extent is Extent.NONE and not record.error:
-            check = _PassedOver
-        checked = check(record, forward, self._saved_inputs, extent)
-        if is_origin or checked.judgement.fault or checked.judgement.precision_loss:
-            self._schedule.suspect(forward.kind)
-        return checked
-
-    def _extent(self, record: Record, forward: Forward, is_origin: bool) -> Extent:
-        """All of a call that makes a NaN or Inf is judged, if its inputs can still be had."""
         if record.phase == FORWARD:
             extent = self._chosen.get(record.id, Extent.NONE)
             has_inputs = extent is not Extent.NONE or not record.changed
         else:
             has_inputs = bool(forward.saved)
             extent = self._schedule.backward(forward.kind, record, has_inputs)
-        return Extent.AT_ONCE if is_origin and has_inputs else extent
+
+        is_origin = self._nonfinite.starts_at(record, forward.traits, forward.taint)
+        if record.error or (is_origin and has_inputs):
+            checked = super()._checked(check, record, forward)
+        elif extent is Extent.NONE:
+            checked = _PassedOver(record, forward, self._saved_inputs)
+        else:
+            is_suspect = forward.kind in self._schedule.suspects
+            ask = partial(self._sampler.judge, extent=extent, is_suspect=is_suspect)
+            checked = check(record, forward, self._saved_inputs, ask)
+        if is_origin or checked.judgement.fault or checked.judgement.precision_loss:
+            self._schedule.suspects.add(forward.kind)
+        return checked
 
 
 class _PassedOver(RecordCheck):

@@ -17,7 +17,7 @@ from typing import Any
 from opscope.hooks.auditing.accuracy.deviations import deviations_for
 from opscope.hooks.auditing.accuracy.tolerance import Tolerance
 from opscope.hooks.auditing.gaps import REFERENCE_LOST
-from opscope.hooks.auditing.judgement import Extent, Judgement
+from opscope.hooks.auditing.judgement import Judgement, Manner
 from opscope.hooks.auditing.reference import pickling
 from opscope.hooks.auditing.reference.pipe import AnswerOverdue, Channel, new_memory
 from opscope.hooks.auditing.reference.replay import Replay
@@ -70,11 +70,11 @@ class Reference:
         function: Callable[..., Any] | GraphReplay | None = None,
         tolerances: Sequence[Tolerance | None] = (),
         traits: Traits | None = None,
-        extent: Extent = Extent.AT_ONCE,
+        manner: Manner = Manner.AT_ONCE,
     ) -> Judgement:
         """As `opscope.hooks.auditing.judge.judge`. A fault whose tensors are very large has no evidence."""
         judgement: Judgement = self._ask(
-            function, lambda pickled: (call, got, pickled, tolerances, traits, deviations_for(call), extent)
+            function, lambda pickled: (call, got, pickled, tolerances, traits, deviations_for(call), manner)
         )
         return judgement.with_evidence(lambda found: replace(found, call=call))
 

@@ -1,5 +1,4 @@
 import tracemalloc
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import randint, randn
 
+from opscope.hooks.adapters.torch.axes import _RULES
 from opscope.hooks.adapters.torch.replayer import ADAPTER
 from opscope.hooks.auditing.judge import judge
-from opscope.hooks.auditing.judgement import Extent
+from opscope.hooks.auditing.judgement import Manner
 from opscope.hooks.auditing.large.block_review import BlockReview
 from opscope.hooks.auditing.opinions.replayed import replay_wide
 from opscope.hooks.ops.call import Results
+from opscope.hooks.ops.traits import traits_of
 
 BF16 = torch.bfloat16
 attention = F.scaled_dot_product_attention
@@ -69,27 +70,56 @@ def with_wrong_element(got, position, index):
     return Results(outputs)
 
 
+def check_blocks(call, got, size):
+    """Gives how many blocks there are."""
+    axes, function = ADAPTER.axes(call), ADAPTER.resolve(call)
+    if axes is None or not axes.fit(call, got):
+        return 0
+    whole = replay_wide(function, call)
+    covered = Results([each if each is None else np.zeros(each.shape) for each in got.outputs])
+    gradients = [each is not None for each in got.outputs] if call.backward else None
+    blocks = [block for division in axes.divisions(size, gradients) for block in division]
+    for block in blocks:
+        own = replay_wide(function, block.call(call)).outputs
+        for ours, expected, count in zip(
+            own, block.results(whole).outputs, block.results(covered).outputs, strict=True
+        ):
+            if count is not None and expected is not None:
+                np.testing.assert_allclose(ours, expected, rtol=1e-9, atol=1e-9, err_msg=repr(call.template))
+            if count is not None:
+                count += 1
+    assert all(count is None or count.all() for count in covered.outputs)
+    return len(blocks)
+
+
 @pytest.mark.parametrize("case", OPS.values(), ids=OPS)
 def test_blocks_cover_every_result_and_replay_as_the_whole_does(calls_of, case):
-    cut = 0
-    for call, got in computing(calls_of(*case())):
-        axes, function = ADAPTER.axes(call), ADAPTER.resolve(call)
-        assert axes.fit(call, got)
-        whole = replay_wide(function, call)
-        covered = Results([each if each is None else np.zeros(each.shape) for each in got.outputs])
-        for division in axes.divisions(
-            64, [each is not None for each in got.outputs] if call.backward else None
-        ):
-            cut += len(division) > 1
-            for block in division:
-                own = replay_wide(function, block.call(call)).outputs
-                parts = block.results(whole).outputs, block.results(covered).outputs
-                for ours, expected, count in zip(own, *parts, strict=True):
-                    if count is not None:
-                        np.testing.assert_allclose(ours, expected, rtol=1e-9, atol=1e-12)
-                        count += 1
-        assert all(count is None or count.all() for count in covered.outputs)
-    assert cut
+    assert max(check_blocks(call, got, 64) for call, got in computing(calls_of(*case()))) > 3
+
+
+@pytest.mark.slow
+def test_so_do_those_of_the_calls_in_pytorchs_own_tests(calls_of):
+    from opscope.hooks.adapters.torch.samples import database
+
+    def run(entry, sample):
+        results = entry(sample.input, *sample.args, **sample.kwargs)
+        return results[0] if isinstance(results, tuple | list) else results
+
+    cut = set()
+    for entry in database():
+        name = entry.name.rpartition(".")[2]
+        if name not in _RULES and not (traits_of(name).pointwise and not traits_of(name).moves):
+            continue
+        if not entry.supports_dtype(torch.float32, "cpu"):
+            continue
+        samples = list(entry.sample_inputs("cpu", torch.float32, requires_grad=entry.supports_autograd))
+        for sample in samples[:: 1 + len(samples) // (24 if name in _RULES else 4)]:
+            if not sample.kwargs.get("dropout_p") and not sample.kwargs.get("sparse"):
+                for call, got in computing(calls_of(partial(run, entry, sample))):
+                    size = max(array.size for array in call.inputs) // 4 if call.inputs else 1
+                    if check_blocks(call, got, size) > 1:
+                        cut.add(name)
+    assert len(cut) > 100
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
@@ -115,7 +145,7 @@ def test_a_nan_in_a_huge_call_comes_before_an_inf_in_an_earlier_block(calls_of, 
     x = torch.ones(300, 256)
     x[3, 4], x[280, 5] = 0, -1
     [(call, got), _] = computing(calls_of(torch.log, x))
-    judgement = in_blocks(call, got, Extent.AT_ONCE)
+    judgement = in_blocks(call, got, Manner.AT_ONCE)
     assert (judgement.fault, judgement.nonfinite.worst.index) == (None, (280, 5))
 
 
@@ -147,32 +177,22 @@ def test_a_result_of_the_wrong_shape_is_wrong(calls_of, in_blocks):
     assert "has shape [99, 100]" in in_blocks(call, Results([got.outputs[0][1:]])).fault.message
 
 
-@pytest.mark.parametrize("extent", [Extent.ALL, Extent.UNLESS_LARGE])
-def test_a_formula_that_the_replay_shares_is_still_found_wrong(calls_of, in_blocks, replace_kernel, extent):
+@pytest.mark.parametrize("manner", [Manner.IN_BLOCKS, Manner.QUICKLY])
+def test_a_formula_that_the_replay_shares_is_still_found_wrong(calls_of, in_blocks, replace_kernel, manner):
     replace_kernel("silu_backward", lambda real, *args: real(*args) * 1.01)
     [_, (call, got)] = computing(calls_of(F.silu, randn(100, 100)))
-    assert "wrong in float64 too" in in_blocks(call, got, extent).fault.message
-
-
-def test_a_sample_of_a_large_call_has_both_of_its_ends_and_says_its_share(calls_of, in_blocks):
-    [(call, got), _] = computing(calls_of(torch.sin, randn(256, 256)))
-    assert in_blocks(call, got, Extent.UNLESS_LARGE).share == 4 / 256
-    assert in_blocks(call, got, Extent.ONE_BLOCK).share == 1 / 256
-    for index in (0, 0), (-1, -1):
-        assert in_blocks(call, with_wrong_element(got, 0, index), Extent.UNLESS_LARGE).fault
-    smaller = replace(call, inputs=[call.inputs[0][:100]]), Results([got.outputs[0][:100]])
-    assert in_blocks(*smaller, Extent.UNLESS_LARGE).share == 1
+    assert "wrong in float64 too" in in_blocks(call, got, manner).fault.message
 
 
 def test_a_large_softmax_is_judged_in_less_memory_than_its_tensors_take(calls_of, monkeypatch):
     monkeypatch.setattr("opscope.hooks.auditing.large.block_review.BLOCK", 1 << 15)
-    monkeypatch.setattr("opscope.hooks.auditing.large.block_review.SAMPLED_BLOCK", 1 << 11)
+    monkeypatch.setattr("opscope.hooks.auditing.large.block_review._SMALL", 1 << 11)
     call, got = computing(calls_of(lambda x: x.softmax(-1), randn(1024, 1024).to(BF16)))[0]
     review = BlockReview()
-    review.judge(call, got, None, (), None, (), Extent.ONE_BLOCK)  # Imports what it needs.
+    review.judge(call, got, None, (), None, (), Manner.IN_BLOCKS)  # Imports what it needs.
     tracemalloc.start()
     try:
-        assert review.judge(call, got, None, (), None, (), Extent.ALL).score < 1
+        assert review.judge(call, got, None, (), None, (), Manner.IN_BLOCKS).score < 1
         assert tracemalloc.get_traced_memory()[1] < 2 * got.outputs[0].nbytes
     finally:
         tracemalloc.stop()

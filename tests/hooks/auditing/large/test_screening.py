@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,10 @@ from opscope.hooks.adapters.torch.replayer import ADAPTER
 from opscope.hooks.auditing.accuracy.allowance import allowance_for
 from opscope.hooks.auditing.accuracy.errors import errors_of
 from opscope.hooks.auditing.accuracy.pair import paired
+from opscope.hooks.auditing.accuracy.partial_sums import partial_sums
 from opscope.hooks.auditing.accuracy.precision import working_eps
 from opscope.hooks.auditing.judge import judge
-from opscope.hooks.auditing.large.screening import CLEARLY_RIGHT, product_in_float32, screened
+from opscope.hooks.auditing.large.screening import product_in_float32, screened
 from opscope.hooks.auditing.opinions.replayed import replay_wide
 from opscope.hooks.ops.call import Results
 
@@ -18,9 +21,7 @@ BF16 = torch.bfloat16
 
 @pytest.mark.parametrize(("depth", "offset"), [(16, 0), (256, 0), (8192, 0), (8192, 3)])
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
-def test_the_error_of_float32_products_fits_in_what_the_screen_leaves_of_an_allowance(
-    calls_of, dtype, depth, offset
-):
+def test_the_error_of_float32_products_is_nothing_beside_an_allowance(calls_of, dtype, depth, offset):
     x, weight = torch.randn(64, depth) + offset, torch.randn(64, depth) / depth**0.5
     call, got = calls_of(F.linear, x.to(dtype), weight.to(dtype), torch.randn(64).to(dtype))[0]
     with ADAPTER.with_float32_products():
@@ -28,7 +29,8 @@ def test_the_error_of_float32_products_fits_in_what_the_screen_leaves_of_an_allo
     exact = replay_wide(ADAPTER.resolve(call), call)
     [pair], [between], traits = paired(call, got, exact), paired(call, rough, exact), ADAPTER.traits(call)
     allowance = allowance_for(call, pair, traits, working_eps(call, got, traits))
-    assert 0 < errors_of(between, allowance).highest < 1 - CLEARLY_RIGHT
+    [scale] = next(partial_sums(call, traits, partial(replay_wide, ADAPTER.resolve(call)), [pair])).values()
+    assert 0 < errors_of(between, allowance, scale.rows).highest < 0.01
 
 
 def test_a_fault_is_described_from_the_float64_replay(calls_of):
