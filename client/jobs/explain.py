@@ -96,8 +96,10 @@ class _Inquiry:
             self._event(future.result())
         except OpscopeError as error:
             return error
-        finally:
+        except KeyboardInterrupt:
             future.cancel()  # No more events come once it returns.
+            self._keep(with_note(self._finding, "The trials were interrupted."))
+            raise
         return None
 
     def _event(self, event: Any) -> None:

@@ -152,7 +152,7 @@ class Explainer:
         """Plain values let more be cut, as small indices do. What has been cut may take plainer values."""
         simplifier = self._simplifier
         try:
-            simplifier.plain_memory()
+            simplifier.plain_memory(keeps_guards=_kind(self._first)[1] == "memory")
             simplifier.plain_values()
             for _ in range(_MOST_ROUNDS):
                 if not simplifier.shorten(thorough=True):
@@ -203,8 +203,10 @@ class Explainer:
         self._publish(self.explanation)
 
 
-def _kind(trial: Trial) -> object:
-    return trial.fault and (trial.fault.kind, trial.fault.worst and trial.fault.worst.role)
+def _kind(trial: Trial) -> tuple[str, str]:
+    """Of a trial's fault, and of the tensor that it shows in."""
+    assert trial.fault
+    return trial.fault.kind, trial.fault.worst.role if trial.fault.worst else ""
 
 
 def _is_blank(arrays: Iterable[Array | None]) -> bool:

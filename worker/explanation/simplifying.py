@@ -32,10 +32,11 @@ class Simplifier:
         shrink(self.call, True, lambda call: self._take(call) or None, self._is_valid, thorough=thorough)
         return before != [array.shape for array in self.call.inputs]
 
-    def plain_memory(self) -> None:
+    def plain_memory(self, *, keeps_guards: bool) -> None:
         for position, offset in dict(self.call.offsets).items():
             others = {n: each for n, each in self.call.offsets.items() if n != position}
-            if not self._take(replace(self.call, offsets=others)) and offset > 1:
+            is_bare = not keeps_guards and self._take(replace(self.call, offsets=others))
+            if not is_bare and offset > 1:
                 self._take(replace(self.call, offsets={**others, position: 1}))
         if self.call.backward:
             self._take(replace(self.call, grad_strides=()))

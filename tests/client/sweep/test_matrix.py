@@ -20,6 +20,7 @@ def test_the_terminal_leaves_out_only_ops_that_pass_and_ends_with_new_failures()
         "WRONG tanh bfloat16",
         "off",
         "(wrong: further from the true result than rounding explains)",
+        "--explain reruns a wrong call, to find what mends it and its smallest form",
         "Stopped early: 100 pass, 1 wrong, 1 crash, 1 unchecked (1 known) so far; "
         "200 cases in 1.0 s on 0 devices",
     ]

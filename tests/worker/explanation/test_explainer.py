@@ -147,6 +147,7 @@ def test_a_row_of_a_sweep_is_explained(toy, tmp_path):
     rows = {row["op"]: row["explanation"] for row in results["ops"]}
     assert status == 1 and rows["tanh"]["goes_away_when"] == ["input 0 is contiguous"]
     assert rows["cos"]["wrong_runs"] == rows["cos"]["runs"] > 0  # It overwrites its input.
+    assert subprocess.run([sys.executable, tmp_path / "repro_cos_float32.py"]).returncode == 1
     assert rows["sqrt"]["goes_away_when"] == ["the dtype is float64"]
 
 
