@@ -26,6 +26,7 @@ from opscope.hooks.recording.sink import LiveCall
 from opscope.hooks.recording.source_line import SourceLines
 
 _tensor_of = itemgetter(1)
+_built_in_parameters: dict[str, tuple[str, ...]] = {}  # Reading them would be a tenth of a short capture.
 
 
 class Framework(NamedTuple):
@@ -256,9 +257,11 @@ def framework_of(found: Found) -> str:
 
 
 def _parameters(op: Op, function: Callable[..., Any], framework: str) -> tuple[str, ...]:
-    if op.kind not in ("builtin", "custom"):
-        return ()
-    return adapter(framework, Caller).parameter_names(op.function, function)
+    if op.kind == "custom":  # A user may define it again, with others.
+        return adapter(framework, Caller).parameter_names(op.function, function)
+    if op.kind == "builtin" and op.function not in _built_in_parameters:
+        _built_in_parameters[op.function] = adapter(framework, Caller).parameter_names(op.function, function)
+    return _built_in_parameters[op.function] if op.kind == "builtin" else ()
 
 
 def describe_error(error: BaseException) -> str:
