@@ -20,6 +20,7 @@ from opscope.hooks.frameworks.replayer import NoReference
 from opscope.hooks.ops.call import Array
 from opscope.hooks.ops.op import COMPILED
 from opscope.hooks.ops.record import FORWARD, Record, TensorEntry
+from opscope.hooks.ops.traits import UNINITIALISED
 from opscope.hooks.recording.sink import LiveCall
 
 _NOT_REPLAYED = "--quick had not kept its inputs, so it was not replayed"
@@ -105,7 +106,8 @@ class _PassedOver(RecordCheck):
             self.call = replace(self.call, grad_outputs=[])
 
     def _judge(self) -> Judgement:
-        return Judgement(reason=BYPASSED if self._record.bypassed else REPEAT)
+        skip = self._forward.traits.skip
+        return Judgement(reason=skip if skip in (BYPASSED, UNINITIALISED) else REPEAT)
 
     def nonfinite(self) -> Finding | None:
         with contextlib.suppress(NoReference):
