@@ -18,10 +18,12 @@ CORRECT = [
     "sharded_and_compiled",
     "averaged_by_hand",
     "every_collective",
+    *(f"quick_{name}" for name in ("fully_sharded", "tensor_parallel", "every_collective")),
 ]
 FAULTY = {
     "wrong_gelu": [("wrong", "gelu", 0, [0, 1])],
     "wrong_gelu_on_rank_1": [("wrong", "gelu", 1, [1])],
+    "quick_wrong_gelu_on_rank_1": [("wrong", "gelu", 1, [1])],
     "coarse_all_reduce": [("wrong", "all_reduce", 0, [0, 1])],
     "python_back_end": [("wrong", "all_reduce", 0, [0, 1]), ("wrong", "all_gather", 0, [0, 1])],
     "sum_overflows": [("nonfinite", "all_reduce", 0, [0, 1])],
