@@ -9,6 +9,8 @@ import math
 
 ESTIMATE_SPREAD = 2
 """How far an error that is estimated from summaries may be above the true one."""
+UNSETTLED = 0.02
+"""The error in a module's result from a parameter that wanders, since nothing depends on it."""
 _SLACK = 3
 _LEAST_ROUNDING = 1e-5
 """Two right algorithms differ by many ulps of float32, as the one-pass and two-pass variances do."""
@@ -19,7 +21,6 @@ _NEVER_ROUNDING = 0.25
 _STEPS = 5
 """A quantised layer errs by 0.3 steps, times the largest of its values over their typical size."""
 _MOST_QUANTISED = 0.3
-_MOST_DRIFT = 0.02
 
 
 def rounding_of(eps: float) -> float:
@@ -45,9 +46,12 @@ def backward(noise: float, *, has_kinks: bool) -> float:
     return 3 * math.sqrt(noise) if has_kinks else min(30 * noise, 2 * math.sqrt(noise))
 
 
-def drift(noise: float) -> float:
-    """The error after an update. An optimizer such as Adam takes a whole step on a gradient of mere noise."""
-    return max(noise, min(math.sqrt(noise), _MOST_DRIFT))
+def drift(error: float, update: float) -> float:
+    """What an update adds to the weights' error. `update` is relative to them. `error` is the gradient's.
+
+    An optimizer such as Adam takes a whole step wherever noise turns the sign of a gradient.
+    """
+    return 2 * update * math.sqrt(error)
 
 
 def flipped_rows(noise: float, rows: int, of_all: int) -> int:

@@ -66,8 +66,10 @@ def _note(pair: Pair, compared: Compared) -> None:
     partner = verdict.record if pair.b.name == verdict.record else pair.b.name
     difference = Difference(verdict.record, partner, record.step, verdict.module, pair.status, *figures)
     compared.records.append(Judged(verdict, difference, pair.remark))
-    if result and pair.status == "begins":
-        compared.differs_in_shape |= result.a.shape != result.b.shape
+    is_reshaped = result and pair.status == "begins" and result.a.shape != result.b.shape
+    if is_reshaped and compared.is_portioned is None:
+        own, other = (([entry.shape for entry in each.inputs], each.arguments) for each in (record, pair.b))
+        compared.is_portioned = own != other
     if apart and record.phase == FORWARD and not record.step and pair.status != "amplifies":
         compared.add_error(verdict.module, apart.error, pair.handed.inherited.error)
 

@@ -64,11 +64,13 @@ def _compare(a: Run, b: Run, partings: Partings, compared: Compared, on_progress
         first, second = a.side(rank, partings[0][rank]), b.side(rank, partings[1][rank])
         with compared.of_rank(rank if len(a.traces) > 1 else None) as own:
             compare_ops(first, second, own, on_progress)
-    if compared.differs_in_shape and a.has_values and b.has_values:
-        # A layer that works in chunks has ops of other shapes, and the same result.
+    # A layer that works in chunks has ops of other shapes and the same result. And gradients that are reduced
+    # wrongly show in a collective or the optimizer, where their modules say more.
+    is_outside = len(a.traces) > 1 and any(not finding.module for finding in compared.findings[:1])
+    if (compared.is_portioned or is_outside) and a.has_values and b.has_values:
         by_module = Compared(compared.names, compared.module_types)
         SplitComparison(a, b, partings, by_module).run(on_progress)
-        if by_module.findings or by_module.has_every_row:
+        if by_module.findings or (by_module.has_every_row and compared.is_portioned):
             vars(compared).update(vars(by_module))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from opscope.client.comparison.error_model import is_float
 from opscope.client.comparison.operands import VISIBLE
-from opscope.client.comparison.roles import common_name
+from opscope.client.comparison.roles import common_name, traits
 from opscope.client.comparison.rows import as_rows, in_order, match
 from opscope.client.report.wording import percent
 from opscope.hooks.ops.families import CONSTRUCTORS
@@ -24,39 +25,43 @@ _SAME_CONTEXT = 0.3
 
 
 class Choices:
-    """The calls at which a run picks tokens, which it then feeds to its model."""
+    """The calls at which a run picks tokens that its model then looks up. A mere prediction is none."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._sites: dict[tuple[str, int], list[int]] = {}
-        """For each line that picks among scores, the positions of its records."""
-        self._picked_at: dict[int, tuple[str, int]] = {}
-        """For each record whose result follows from a pick, that line."""
-        self._latest: tuple[str, int] | None = None
-        self._fed: tuple[str, int] | None = None
+        self._sites: dict[int, tuple[str, int]] = {}
+        """For the position of each pick, its file and line."""
+        self._latest_picks: dict[int, int] = {}
+        """For the id of each record whose result holds picked tokens, the position of the latest pick."""
+        self._fed: set[int] = set()
 
     def see(self, position: int, record: Record) -> None:
         makers = (maker for entry in record.inputs for maker in entry.producer_ids)
-        site = next((self._picked_at[maker] for maker in makers if maker in self._picked_at), None)
-        if record.module_type:
-            self._fed = self._fed or site
-        elif _picks(record):
-            self._latest = self._picked_at[record.id] = record.file, record.line
-            self._sites.setdefault(self._latest, []).append(position)
-        elif site:
-            self._picked_at[record.id] = site
-        elif self._latest and self._holds_last_pick(record, self._latest):
-            self._picked_at[record.id] = self._latest
+        pick = max((self._latest_picks[each] for each in makers if each in self._latest_picks), default=None)
+        if not record.module_type and _picks(record):
+            self._sites[position], self._latest_picks[record.id] = (record.file, record.line), position
+        elif pick is not None and not any(map(is_float, record.outputs)):
+            self._latest_picks[record.id] = pick
+        elif pick is not None and record.module_type and traits(record).gathers:
+            self._fed.add(pick)
+        elif self._sites and self._ends_in(record, last := next(reversed(self._sites))):
+            self._latest_picks[record.id] = last
 
     def __iter__(self) -> Iterator[tuple[int, Record]]:
-        return ((at, self._trace[at]) for at in (self._sites[self._fed] if self._fed else ()))
+        """Those of the line that feeds the most. The last pick of a text is never fed."""
+        for site, fed in Counter(self._sites[position] for position in self._fed).most_common(1):
+            positions = [position for position, each in self._sites.items() if each == site]
+            if 2 * fed >= len(positions):
+                yield from ((position, self._trace[position]) for position in positions)
 
-    def _holds_last_pick(self, record: Record, site: tuple[str, int]) -> bool:
+    def _ends_in(self, record: Record, pick: int) -> bool:
         """A token may leave through `item()`, and come back in a new tensor."""
         if common_name(record) not in _CONSTRUCTORS or not record.outputs or is_float(record.outputs[0]):
             return False
-        picked, made = self._trace[self._sites[site][-1]].outputs[-1].summary, record.outputs[0].summary
-        return picked is not None and made is not None and made.min <= picked.min <= picked.max <= made.max
+        token, made = self._trace[pick].outputs[-1].max, record.outputs[0]
+        if made.value is not None and made.value.size:
+            return bool(made.value.flat[-1] == token)
+        return made.min == made.max == token
 
 
 class Parting(NamedTuple):

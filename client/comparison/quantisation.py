@@ -23,11 +23,13 @@ class Quantisation:
 
     @property
     def step(self) -> float:
-        """The distance between two levels, over the largest. 0 if nothing is quantised.
+        """The distance between two levels over the largest, as a power of two. 0 if nothing is quantised.
 
         It is the upper quartile: one badly scaled tensor has few levels, and packed int4 looks like int8.
         """
-        return sorted(self._steps)[len(self._steps) * 3 // 4] if self._steps else 0.0
+        if not self._steps:
+            return 0.0
+        return 2.0 ** round(math.log2(sorted(self._steps)[len(self._steps) * 3 // 4]))
 
     def see(self, record: Record) -> None:
         name, known = common_name(record), len(self._steps)

@@ -80,12 +80,14 @@ class Compared:
     unseen: dict[str, str] = field(default_factory=dict)
     stopped: str | None = None
     parting: Parting | None = None
-    differs_in_shape: bool = False
-    """Whether some op's result does, for which that op is blamed."""
+    is_portioned: bool | None = None
+    """Whether the first op to be blamed for a shape was asked for another. None if none was."""
     has_every_row: bool = False
     """Whether modules' results were compared, and the split run has every row of each."""
     added: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By module, the squared error that it adds to what it is handed."""
+    _orders: dict[tuple[str, int], int] = field(default_factory=dict)
+    """How many pairs came before each one at which a difference begins, on its rank."""
 
     def add_error(self, module: str, error: float, handed: float) -> None:
         """Independent errors add as squares."""
@@ -117,10 +119,15 @@ class Compared:
         for finding in own.findings:
             first = known.get((finding.record, finding.step)) or replace(finding, rank=rank)
             known[finding.record, finding.step] = replace(first, ranks=(*first.ranks, rank))
-        self.findings = sorted(known.values(), key=lambda finding: (finding.step, finding.phase != "forward"))
+        self._orders |= {
+            (each.verdict.record, each.verdict.step): order
+            for order, each in enumerate(own.records)
+            if each.difference.status == "begins"
+        }
+        self.findings = sorted(known.values(), key=lambda each: self._orders.get((each.record, each.step), 0))
         self.unmatched += [each._replace(order=each.order + len(self.records)) for each in own.unmatched]
         self.records += [each._replace(verdict=replace(each.verdict, rank=rank)) for each in own.records]
-        self.differs_in_shape |= own.differs_in_shape
+        self.is_portioned = self.is_portioned or own.is_portioned
 
 
 class Comparison(Report):

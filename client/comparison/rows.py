@@ -23,6 +23,8 @@ _MOST_IN_VAIN = 64
 _BLOCK = 1 << 20
 _NOT_FINITE = 1e18
 _EXACT = 1e-6
+_OUTLIER = 4
+_LEAST_WEIGHT = 0.01
 
 
 class Match(NamedTuple):
@@ -82,6 +84,11 @@ def norms(rows: Matrix) -> Floats:
 
 class _Errors:
     def __init__(self, rows: Matrix, pool: Matrix) -> None:
+        channels = norms(rows.T)
+        usual = _OUTLIER * float(np.quantile(channels, 0.75))
+        if 0 < usual < channels.max():  # A few huge channels would hide what happens to the rest.
+            weights = np.clip(usual / np.maximum(channels, usual), _LEAST_WEIGHT, 1).astype(rows.dtype)
+            rows, pool = rows * weights, pool * weights
         self._rows, self._pool = rows, pool
         own = norms(rows)
         # A row that is nearly 0 has the absolute error of the others.

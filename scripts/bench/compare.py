@@ -19,7 +19,7 @@ from torch import nn
 from opscope.client import compare
 from opscope.hooks import capture, wrap_primitive
 
-SIZES = (5_000, 50_000)
+SIZES = (2_000, 20_000)
 RECORDS_PER_LAYER = 6
 ROUNDS = 1
 ON_DISK = 200_000
@@ -41,17 +41,18 @@ class Layer(nn.Module):
         return (x + 0 if self.extra else x) + self.kernel(x) * self.weight
 
 
-def trace_of(records, flat, changed, path=None):
+def trace_of(records, flat, changed, path=None, passes=1):
     torch.manual_seed(0)
-    depth = records // RECORDS_PER_LAYER
+    depth = records // passes // RECORDS_PER_LAYER
     layers = [
         Layer(changed and n % 10 == 0, 1.05 if changed and n == depth // 2 else 1) for n in range(depth)
     ]
     with capture(path=path) as trace:
-        x = torch.randn(4, 16, requires_grad=True)
-        for layer in [layer.forward for layer in layers] if flat else [nn.Sequential(*layers)]:
-            x = layer(x)
-        x.sum().backward()
+        for _ in range(passes):
+            x = torch.randn(4, 16, requires_grad=True)
+            for layer in [layer.forward for layer in layers] if flat else [nn.Sequential(*layers)]:
+                x = layer(x)
+            x.sum().backward()
     return trace
 
 
@@ -85,7 +86,7 @@ def command_on_files(folder):
     """Its CPU seconds and its peak resident bytes. A child of this process would start with its peak."""
     paths = [folder / name for name in "ab"]
     for changed, path in enumerate(paths):
-        trace_of(ON_DISK, False, changed, path)
+        trace_of(ON_DISK, False, changed, path, passes=20)
     command = [sys.executable, "-m", "opscope.client", "compare", *paths, "--json", folder / "report.json"]
     done = subprocess.run([sys.executable, "-c", MEASURED, *command], capture_output=True, text=True)
     assert "1 finding" in done.stdout, done

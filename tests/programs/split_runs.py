@@ -169,6 +169,13 @@ def by_hand(model, fault=None):
     return model
 
 
+def words_never_summed(model):
+    """Each rank looks up its own share of the vocabulary, and leaves zeros for the rest."""
+    embed = model.embed
+    embed.forward = lambda words: F.embedding(words, embed.weight) * (words % 2 == dist.get_rank())[..., None]
+    return model
+
+
 def one_rank_is_off(model):
     model.blocks[1].norm2.eps *= 1 + 1000 * dist.get_rank()
     return by_hand(model)
@@ -195,6 +202,7 @@ RUNS = {
     "by_hand_bfloat16": partial(train, by_hand, dtype=torch.bfloat16),
     **{f"by_hand_{f}": partial(train, partial(by_hand, fault=f)) for f in ("bias", "backward", "heads")},
     "by_hand_one_rank": partial(train, one_rank_is_off),
+    "words_never_summed": partial(train, words_never_summed),
     "both_ways": both_ways,
 }
 

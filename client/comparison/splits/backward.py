@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,14 +17,14 @@ from opscope.client.comparison.rows import Matrix, norms
 from opscope.client.comparison.splits.flow import Flow
 from opscope.client.comparison.splits.forward import Check
 from opscope.client.comparison.splits.junction import Fit, Junction
-from opscope.client.comparison.splits.parameters import Gap, gaps
+from opscope.client.comparison.splits.parameters import Gap, assembled, gaps
 from opscope.hooks.ops.record import Record, TensorEntry
 
 _ENOUGH_TO_AVERAGE = 32
 """In a tensor of so many elements, noise moves the norm by far less than it moves the whole."""
 
-Name = tuple[str, str]
-"""A module's common name, and its parameter's."""
+Name = tuple[str, str, int]
+"""A module's common name, its parameter's, and a number, since the paths in two models may be the same."""
 
 
 @dataclass(slots=True, eq=False)
@@ -58,31 +58,32 @@ class Flowing(NamedTuple):
 
 
 def gradients(
-    plain: Flow,
+    plain: Sequence[Flow],
     split: Sequence[Flow],
     names: tuple[Mapping[str, str], Mapping[str, str]],
     noise: float,
     allowed: float,
 ) -> list[Gradient]:
-    """In the order of the backward pass."""
-    parts: dict[Name, dict[int, TensorEntry]] = defaultdict(dict)
-    for flow in split:
-        for name, _, entry in _named(flow, names[1]):
-            parts[name].setdefault(flow.rank, entry)
-    own = [*_named(plain, names[0])]
-    has_same_names = bool(parts) and parts.keys() <= {name for name, _, _ in own}
-    typical = statistics.median([_rms(entry) for _, _, entry in own] or [0.0])
+    """Those of the plain run's first rank, in the order of the backward pass."""
+    flow, wholes, parts = plain[0], _by_rank(plain, names[0]), _by_rank(split, names[1])
+    own = [*_named(flow, names[0])]
+    has_same_names = bool(parts) and parts.keys() <= wholes.keys()
+    # A gradient that should be 0 is noise, and so may all of its terms be.
+    least = noise / allowed * 4 * statistics.median([_rms(entry) for _, _, entry in own] or [0.0])
     found = []
-    for name, record, whole in own:
-        makers = plain.makers(whole)
-        # A gradient that should be 0 is noise, and so may all of its terms be.
-        terms = max(_terms(plain, makers, whole), noise / allowed * 4 * typical * math.sqrt(_size(whole)))
-        measured = gaps(whole, parts[name], terms, allowed) if parts[name] else []
-        moved = allowed / 3 if _size(whole) >= _ENOUGH_TO_AVERAGE else allowed
-        failures = [gap for gap in measured if gap.error > allowed * gap.gain or gap.shift > moved * gap.gain]
-        is_missing = has_same_names and not parts[name] and (whole.norm or 0) > allowed * terms
-        time = max((position for position, _ in makers), default=len(plain.trace))
-        found.append(Gradient(record, whole, parts[name], time, measured, failures, is_missing))
+    for name, record, entry in own:
+        time, maker = flow.last_share(record) or (len(flow.trace), None)
+        whole = assembled(wholes[name])
+        gradient = Gradient(record, entry, parts[name], time, [], [])
+        found.append(gradient)
+        if whole:
+            terms = max(_gain(flow, maker, whole) * (whole.norm or 0), least * math.sqrt(_size(whole)))
+            gradient.gaps = gaps(whole, parts[name], terms, allowed) if parts[name] else []
+            moved = allowed / 3 if _size(whole) >= _ENOUGH_TO_AVERAGE else allowed
+            gradient.failures = [
+                gap for gap in gradient.gaps if gap.error > allowed * gap.gain or gap.shift > moved * gap.gain
+            ]
+            gradient.is_missing = has_same_names and not parts[name] and (whole.norm or 0) > allowed * terms
     return sorted(found, key=lambda gradient: gradient.time)
 
 
@@ -151,19 +152,27 @@ def _differ(x: float, y: float, allowed: float) -> bool:
 
 
 def _named(flow: Flow, names: Mapping[str, str]) -> Iterator[tuple[Name, Record, TensorEntry]]:
+    seen: Counter[tuple[str, str]] = Counter()
     for record in flow.gradients:
         for entry in filter(None, record.grad_inputs):
-            yield (names[record.module], str(record.kwargs.get("parameter"))), record, entry
+            seen[name := (names[record.module], str(record.kwargs.get("parameter")))] += 1
+            yield (*name, seen[name]), record, entry
 
 
-def _terms(flow: Flow, makers: list[tuple[int, Record]], whole: TensorEntry) -> float:
-    gains = [
-        growth(maker, flow.call_of(maker), position, share).gain
-        for _, maker in makers[:1]
-        for position, share in enumerate(maker.grad_inputs)
-        if share and share.norm and share.shape == whole.shape
-    ]
-    return max(gains, default=1.0) * (whole.norm or 0)
+def _by_rank(flows: Sequence[Flow], names: Mapping[str, str]) -> dict[Name, dict[int, TensorEntry]]:
+    entries: dict[Name, dict[int, TensorEntry]] = defaultdict(dict)
+    for flow in flows:
+        for name, _, entry in _named(flow, names):
+            entries[name][flow.rank] = entry
+    return entries
+
+
+def _gain(flow: Flow, maker: Record | None, whole: TensorEntry) -> float:
+    """How many times larger the gradient would be if its terms did not cancel."""
+    if maker is None:
+        return 1.0
+    shares = ((n, x) for n, x in enumerate(maker.grad_inputs) if x and x.norm and x.shape == whole.shape)
+    return max((growth(maker, flow.call_of(maker), n, share).gain for n, share in shares), default=1.0)
 
 
 def _size(entry: TensorEntry) -> int:

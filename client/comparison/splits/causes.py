@@ -42,6 +42,7 @@ class Scene(NamedTuple):
     running: Container[str]
     """The modules that run ops themselves, and are not mere lists."""
     is_quantised: bool
+    follows_an_update: bool
 
     def record(self, check: Check) -> Record:
         activation = check.crossing.activation
@@ -88,8 +89,12 @@ def forward_cause(scene: Scene, check: Check) -> Cause:
         message += f", though what it takes from other modules differs by {percent(max(measured))} at most."
     else:
         message += ", though what it takes from other modules is the same."
-    if check.crossing.stretch.is_random:
+    if len(measured) > 1 and not any(source.sources for source in check.sources):
+        message += " Those rows may be put together wrongly, as when a token is given another position."
+    elif check.crossing.stretch.is_random:
         message += " It draws random numbers, which depend on the split: turn dropout off."
+    elif scene.follows_an_update:
+        message += " Its weights may have parted when they were last updated."
     elif scene.is_quantised:
         message += f" Quantisation and rounding explain {percent(check.allowed)} at most."
     return Cause(scene.record(check), scene.module(check), message, ranks)
@@ -245,7 +250,7 @@ def _difference(scene: Scene, check: Check) -> tuple[str, tuple[int, ...]]:
         text = f"differs by {least}{percent(float(np.mean(fit.errors[wrong])))} in {len(wrong):,} of its "
         text += f"{len(fit.errors):,} rows, first at {first}"
     look = _look(scene, fit.reading.rows([entry])[wrong], got, check.allowed)
-    return text + (f" ({look})" if look else ""), tuple(sorted(junction.with_copies(ranks)))
+    return text + (f" ({look})" if look else ""), fit.ranks or tuple(sorted(ranks))
 
 
 def _look(scene: Scene, expected: Matrix, got: Matrix, allowed: float) -> str:

@@ -11,13 +11,14 @@ from dataclasses import replace
 from opscope.client.comparison import allowance
 from opscope.client.comparison.findings import finding_at
 from opscope.client.comparison.generation import Parting
+from opscope.client.comparison.operands import VISIBLE
 from opscope.client.comparison.result import Compared, Difference, Judged, Status
 from opscope.client.comparison.run import Run
 from opscope.client.comparison.splits import backward, causes
 from opscope.client.comparison.splits.backward import Gradient
 from opscope.client.comparison.splits.causes import Cause, Scene
 from opscope.client.comparison.splits.flow import Flow, flows, places_of
-from opscope.client.comparison.splits.forward import Check, Forward
+from opscope.client.comparison.splits.forward import Check, Forward, Weights
 from opscope.client.comparison.splits.junction import Habits
 from opscope.client.report import wording
 from opscope.hooks.auditing import gaps
@@ -28,6 +29,8 @@ from opscope.hooks.tensors.formats import eps_of
 Partings = Sequence[Sequence[Parting | None]]
 """For each rank of A and of B."""
 
+_USUAL_UPDATE = 0.1
+"""For an optimizer whose writes to the weights were not seen."""
 _NO_OPTIMIZER = (
     "the parameters' gradients, since no optimizer took a step",
     "They are compared as an optimizer sees them, so capture its step too",
@@ -44,7 +47,8 @@ class SplitComparison:
         ends = [[each.position if each else math.inf for each in run] for run in partings][::order]
         self._habits = Habits({}, (ends[0], ends[1]))
         self._step = _quantisation_step(a, b)
-        self._noise = 0.0
+        self._weights = Weights(self._step)
+        self._is_updated = False
         self._origin = ""
         """The first record of a finding in an earlier step, which every later step may inherit from."""
         self._paths = {name: path for path, name in a.names.items()} | {"": ""}
@@ -54,10 +58,12 @@ class SplitComparison:
         self._findings: dict[tuple[str, str], Finding] = {}
 
     def run(self, on_progress: Callable[[int, int], None]) -> None:
-        plain, split = _Steps(self._plain, self._places), _Steps(self._split, self._places)
+        plain, split = (_Steps(run, self._places[run], self._running) for run in (self._plain, self._split))
         labels = self._plain.label, self._split.label
         for step in sorted(self._plain.steps & self._split.steps):
-            scene = Scene(plain.at(step), split.at(step), labels, self._running, bool(self._step))
+            scene = Scene(
+                plain.at(step), split.at(step), labels, self._running, bool(self._step), self._is_updated
+            )
             if scene.plain and scene.split:
                 self._compare_step(scene, on_progress)
         for run, other in ((self._plain, self._split), (self._split, self._plain)):
@@ -68,19 +74,19 @@ class SplitComparison:
             self._weigh()
 
     def _compare_step(self, scene: Scene, on_progress: Callable[[int, int], None]) -> None:
-        forward = Forward(scene.plain, scene.split, self._habits, self._noise, self._step)
+        forward = Forward(scene.plain, scene.split, self._habits, self._weights)
         for check in forward.measure():
             on_progress(check.crossing.activation.time, len(self._plain.traces[0]))
         forward.conclude()
         origin = self._add_checks(scene, forward.checks)
-        self._noise = forward.noise
+        errors = (check.error for check in forward.checks if not check.fails)
+        self._weights = self._weights._replace(noise=max(errors, default=self._weights.noise))
         self._compared.has_every_row = bool(forward.checks) and all(
             check.fit and not (check.fit.is_lacking or check.fit.is_crosswise) for check in forward.checks
         )
         flow = scene.plain[0]
         if flow.gradients and math.isinf(self._habits.ends[0][flow.rank]):
             origin = self._add_gradients(scene, forward, origin)
-            self._noise = allowance.drift(self._noise)
         elif flow.has_backward and not flow.gradients:
             self._compared.unseen.update([_NO_OPTIMIZER])
         self._origin = origin
@@ -115,10 +121,11 @@ class SplitComparison:
         noise = max(forward.noise, *(allowance.rounding_of(eps_of(entry.dtype)) for entry in kept if entry))
         allowed = allowance.backward(noise, has_kinks=scene.plain[0].has_kinks)
         names = self._plain.names, self._split.names
-        gradients = backward.gradients(scene.plain[0], scene.split, names, noise, allowed)
+        gradients = backward.gradients(scene.plain, scene.split, names, noise, allowed)
         wrong = None if origin else backward.first_wrong(gradients, allowed)
         if wrong:
             origin = self._add_finding(self._backward_cause(scene, forward, wrong, gradients, allowed))
+        self._update(scene.plain[0], gradients, noise)
         for each in gradients:
             status: Status = "agrees" if each.gaps else "unchecked"
             if each.fails:
@@ -129,6 +136,15 @@ class SplitComparison:
             is_estimate = any(gap.estimated for gap in each.gaps)
             self._add_record(each.record, module, status, error, remark, estimated=is_estimate)
         return origin
+
+    def _update(self, flow: Flow, gradients: list[Gradient], noise: float) -> None:
+        found = [(flow.place(each.record), gap) for each in gradients if not each.fails for gap in each.gaps]
+        error = max((gap.error / gap.gain for _, gap in found), default=noise)
+        updates = sorted(flow.updates) or [_USUAL_UPDATE]
+        drift = allowance.drift(error, updates[len(updates) * 3 // 4])
+        unsettled = {module or "" for module, gap in found if gap.error > VISIBLE}
+        self._weights = Weights(self._step, self._weights.noise + drift, self._weights.unsettled | unsettled)
+        self._is_updated = True
 
     def _backward_cause(
         self, scene: Scene, forward: Forward, wrong: Gradient, gradients: list[Gradient], allowed: float
@@ -205,9 +221,9 @@ class SplitComparison:
 class _Steps:
     """Reads the ranks of a run side by side."""
 
-    def __init__(self, run: Run, places: dict[Run, dict[str, str]]) -> None:
+    def __init__(self, run: Run, places: dict[str, str], running: set[str]) -> None:
         self._ranks: list[Iterator[tuple[int, Flow]]] = [
-            flows(trace, rank, places[run]) for rank, trace in enumerate(run.traces)
+            flows(trace, rank, places, running) for rank, trace in enumerate(run.traces)
         ]
         self._ahead: dict[int, dict[int, Flow]] = defaultdict(dict)
 

@@ -13,6 +13,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from opscope.client.comparison.distance import distance
 from opscope.client.comparison.error_model import growth, is_float
 from opscope.client.comparison.module_names import outward
 from opscope.client.comparison.roles import read_by, traits
@@ -77,17 +78,20 @@ class _Made:
 class Flow:
     """One step of one rank."""
 
-    def __init__(self, trace: Trace, rank: int, places: Mapping[str, str]) -> None:
-        self.trace, self.rank, self._places = trace, rank, places
+    def __init__(self, trace: Trace, rank: int, places: Mapping[str, str], running: Container[str]) -> None:
+        self.trace, self.rank, self._places, self._running = trace, rank, places, running
         self.crossings: dict[Boundary, list[Crossing]] = defaultdict(list)
         self.gradients: list[Record] = []
         """Of the parameters, as their optimizer saw them."""
+        self.updates: list[float] = []
+        """How far the optimizer moved each weight, over its norm."""
         self.reductions: list[int] = []
         """The positions of the forward pass's collectives that add."""
         self.first_choice = math.inf
         """The position at which a module first picks among values, as a router does among experts."""
         self.has_kinks = self.has_backward = False
         self._positions: dict[int, int] = {}
+        self._shares: dict[tuple[str, tuple[int, ...]], int] = {}
         self._made: dict[int, _Made] = {}
         self._unused: dict[int, tuple[_Made, Sequence[TensorEntry]]] = {}
         self._last: tuple[Record, _Made] | None = None
@@ -100,6 +104,14 @@ class Flow:
         """Each with its position."""
         positions = [self._positions[id] for id in entry.producer_ids if id in self._positions]
         return [(position, self.trace[position]) for position in positions]
+
+    def last_share(self, gradient: Record) -> tuple[int, Record] | None:
+        """The last backward record that added to a parameter's gradient, with its position."""
+        entry = next(filter(None, gradient.grad_inputs))
+        makers = [each for each in self.makers(entry) if each[1].phase != FORWARD]
+        if not makers and (position := self._shares.get((gradient.module, entry.shape))) is not None:
+            return position, self.trace[position]  # Clipping, or a collective, has written to it since.
+        return max(makers, key=lambda each: each[0], default=None)
 
     def call_of(self, record: Record) -> Record:
         position = self._positions.get(record.forward_id) if record.forward_id is not None else None
@@ -141,6 +153,9 @@ class Flow:
             # A function that ends in an op in place, such as an all-reduce, gives that op's result.
             self._made[self._last[0].id] = made
         self._made[record.id], self._last = made, (record, made)
+        for n, after in record.changed.items() if self.gradients else ():
+            if after.requires_grad and len(after.shape) > 1 and (moved := distance(record.inputs[n], after)):
+                self.updates.append(min(moved.error, 1.0))
         self.has_kinks |= op.jump is Part.SLOPE and module is not None
         if record.kind == "collective" and "reduce" in record.op:
             self.reductions.append(position)
@@ -149,6 +164,7 @@ class Flow:
 
     def _add_backward(self, position: int, record: Record) -> None:
         self.has_backward = True
+        self._shares.update(((record.module, entry.shape), position) for entry in record.grad_inputs if entry)
         if record.forward_id is not None and (made := self._made.get(record.forward_id)):
             for index, activation in made.activations.items():
                 if index < len(record.grad_outputs):
@@ -168,7 +184,7 @@ class Flow:
         if made.module == user or not _is_comparable(entry):
             return stretch
         for boundary in _boundaries(made.module, user):
-            if boundary.way == "out" or stretch.is_activation:
+            if boundary.module in self._running and (boundary.way == "out" or stretch.is_activation):
                 activation = self._activation(made, entry)
                 if boundary not in activation.crossings:
                     crossing = Crossing(activation, boundary, stretch, next(self._order))
@@ -185,8 +201,13 @@ class Flow:
         return made.activations[index]
 
 
-def flows(trace: Trace, rank: int, places: Mapping[str, str]) -> Iterator[tuple[int, Flow]]:
-    """Each step, with its flow. `places` gives the shared module that each path counts as."""
+def flows(
+    trace: Trace, rank: int, places: Mapping[str, str], running: Container[str]
+) -> Iterator[tuple[int, Flow]]:
+    """Each step, with its flow. `places` gives the shared module that each path counts as.
+
+    Only the modules in `running` have boundaries. The others run no op, and so can change nothing.
+    """
     latest = 0
 
     def step_of(item: tuple[int, Record]) -> int:
@@ -195,7 +216,7 @@ def flows(trace: Trace, rank: int, places: Mapping[str, str]) -> Iterator[tuple[
         return latest
 
     for step, records in itertools.groupby(enumerate(trace), step_of):
-        flow = Flow(trace, rank, places)
+        flow = Flow(trace, rank, places, running)
         for position, record in records:
             flow.add(position, record)
         yield step, flow.finish()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,14 +57,22 @@ class Check:
         return bool(self.fit and self.fit.reading and self.fit.reading.how == "summed" and not self.fails)
 
 
-class Forward:
-    """`noise` is the error to expect of the weights, and `step` that of any quantisation."""
+class Weights(NamedTuple):
+    """How far apart the two runs' weights may rightly be."""
 
+    step: float
+    """Of any quantisation."""
+    noise: float = 0.0
+    unsettled: frozenset[str] = frozenset()
+    """The modules with a parameter whose gradient is mere noise, on which Adam takes whole steps."""
+
+
+class Forward:
     def __init__(
-        self, plain: Sequence[Flow], split: Sequence[Flow], habits: Habits, noise: float, step: float
+        self, plain: Sequence[Flow], split: Sequence[Flow], habits: Habits, weights: Weights
     ) -> None:
-        self._plain, self._split, self._habits, self._step = plain, split, habits, step
-        self._floor = self._so_far = noise
+        self._plain, self._split, self._habits, self._weights = plain, split, habits, weights
+        self._step, self._so_far = weights.step, weights.noise
         self.rounding = 0.0
         """The coarsest in either run."""
         self.checks: list[Check] = []
@@ -125,7 +134,9 @@ class Forward:
         rounding = allowance.rounding_of(max(eps, stretch.rounding))
         self.rounding = max(self.rounding, rounding)
         # Where a filter or a pipe hides what made it, it may come from anything earlier.
-        least = self._floor if sources else self._so_far
+        least = self._weights.noise if sources else self._so_far
+        if crossing.boundary.module in self._weights.unsettled and crossing.boundary.way == "out":
+            least = max(least, allowance.UNSETTLED)
         handed = [max([least, *(source.noise[n] for source in sources)]) for n in (0, 1)]
         allowed, peak = (allowance.forward(each, rounding, stretch.gain, self._step) for each in handed)
         peak *= _WORST_ROW * (2 if activation.entry.shape[-1] < _NARROW else 1)

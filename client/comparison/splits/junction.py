@@ -31,6 +31,8 @@ class Fit(NamedTuple):
     """Of each row, among the reading's."""
     is_lacking: bool = False
     """Whether the split run has no counterpart of some rows, though all of its own are right."""
+    ranks: tuple[int, ...] = ()
+    """Where each rank should have the whole tensor, those whose copy is wrong."""
 
     @property
     def error(self) -> float:
@@ -65,6 +67,7 @@ class Junction:
         self.has_values = all(each.entry.content_id for side in (plain, *ranks) for each in side)
         shapes = [each.entry.shape for each in plain]
         self._copies = [rank for rank in ranks if [each.entry.shape for each in rank] == shapes]
+        self._ranks_differ = len({tuple(each.entry.content_id for each in rank) for rank in ranks}) > 1
         self._numbers = {activation: number for number, activation in enumerate(plain)}
         self._matches: dict[Reading, dict[Activation, Match]] = {}
         self._contained: dict[Reading, bool] = {}
@@ -75,12 +78,19 @@ class Junction:
         if not self.has_values:
             yield from self._estimates(activation)
             return
-        if replicas := self._as_replicas(activation, tolerance):
+        replicas = self._as_replicas(activation, tolerance)
+        if replicas and not replicas.ranks:
+            self._habits.is_replicated = True
             yield replicas
             return
         for reading in self._readings(activation.entry.shape):
+            if replicas and reading.how == "own" and self._habits.is_replicated:
+                yield replicas
+                continue
             partners, errors = self._matched(reading, tolerance)[activation]
-            yield (fit := Fit(errors, reading, partners))
+            fit = Fit(errors, reading, partners)
+            self._habits.is_replicated |= bool(replicas) and reading.how == "summed" and fit.peak <= tolerance
+            yield fit
             if fit.peak > tolerance and self._is_contained(reading, tolerance):
                 yield Fit(errors[errors <= tolerance], reading, partners, is_lacking=True)
 
@@ -89,11 +99,6 @@ class Junction:
         """Whether the split run has just the plain run's rows, or copies of them."""
         sizes = [sum(math.prod(each.entry.shape) for each in side) for side in (self.plain, *self.ranks)]
         return bool(self._copies) or sizes[0] == sum(sizes[1:])
-
-    def with_copies(self, ranks: set[int]) -> set[int]:
-        """Those ranks, and the ones that hold the very same values."""
-        held = {rank[0].rank: [each.entry.content_id for each in rank] for rank in self.ranks if rank}
-        return {rank for rank, values in held.items() if any(values == held[each] for each in ranks)}
 
     def split_rows(self, reading: Reading) -> Matrix:
         return np.concatenate([reading.rows([each.entry for each in p]) for p in self.pieces(reading)])
@@ -105,6 +110,7 @@ class Junction:
 
     def _readings(self, shape: Shape) -> list[Reading]:
         found = [reading for reading in readings(shape, len(self.ranks)) if self.pieces(reading)]
+        found = [reading for reading in found if reading.how != "summed" or self._ranks_differ]
         if not found or found[0].how == "joined":
             found += [reading for reading in crosswise(shape) if self.pieces(reading)]
         # Where each rank has zeros in the place of the others' rows, they are terms of a sum.
@@ -122,20 +128,20 @@ class Junction:
             yield Fit(np.array([max(errors)]))
 
     def _as_replicas(self, activation: Activation, tolerance: float) -> Fit | None:
-        """The worst rank's fit, if every rank should have the whole tensor and some rank has it."""
+        """The worst rank's fit, if the shapes allow that every rank has the whole tensor."""
         if len(self._copies) < 2:
             return None
         number, reading = self._numbers[activation], next(readings(activation.entry.shape, 1))
         rows = reading.rows([activation.entry])
         fits = [in_order(rows, reading.rows([rank[number].entry])).errors for rank in self._copies]
         peaks = [errors.max() for errors in fits]
-        self._habits.is_replicated |= max(peaks) <= tolerance
-        if not self._habits.is_replicated or min(peaks) > tolerance:
-            return None
+        ranks = tuple(
+            rank[0].rank for rank, peak in zip(self._copies, peaks, strict=True) if peak > tolerance
+        )
         worst = int(np.argmax(peaks))
         before = itertools.takewhile(lambda p: p[0] is not self._copies[worst][number], self.pieces(reading))
         start = sum(reading.row_count(piece[0].entry.shape) for piece in before)
-        return Fit(fits[worst], reading, start + np.arange(len(rows)))
+        return Fit(fits[worst], reading, start + np.arange(len(rows)), ranks=ranks)
 
     def _plain_rows(self, reading: Reading) -> dict[Activation, Matrix]:
         own = reading._replace(how="own")

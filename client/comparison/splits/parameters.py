@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from opscope.client.comparison.allowance import ESTIMATE_SPREAD
 from opscope.client.comparison.distance import distance
 from opscope.client.comparison.rows import as_rows, match
-from opscope.hooks.ops.record import Sharding, TensorEntry
+from opscope.hooks.ops.record import Sharding, TensorEntry, content_id
+from opscope.hooks.tensors.summary import summarize
 
 Array = NDArray[Any]
 _MOST_FUSED = 3
@@ -51,13 +52,46 @@ def gaps(whole: TensorEntry, parts: Mapping[int, TensorEntry], terms: float, all
     return found
 
 
+def assembled(parts: Mapping[int, TensorEntry]) -> TensorEntry | None:
+    """The whole gradient of a run that may have ranks itself. None if its shards have no placements."""
+    first = next(iter(parts.values()))
+    if not first.sharding:
+        return first if len({entry.packed_summary for entry in parts.values()}) == 1 else None
+    if not all(entry.content_id and entry.sharding for entry in parts.values()):
+        return None
+    whole = np.zeros(first.sharding.shape)
+    places = np.arange(whole.size).reshape(whole.shape)
+    for _, part, sharding in _reduced(parts):
+        whole.flat[_shard(places, sharding or first.sharding)] = part
+    strides = tuple(stride // whole.itemsize for stride in whole.strides)
+    stored = _Assembled(content_id("float64", whole.reshape(-1).data), whole.reshape(-1))
+    return TensorEntry(
+        whole.shape, strides, "float64", "cpu", summary_source=summarize(whole), value_source=stored
+    )
+
+
+class _Assembled(NamedTuple):
+    id: str
+    elements: Array
+
+    def read(self) -> Array:
+        return self.elements
+
+
 def combined_scale(whole: TensorEntry, parts: Mapping[int, TensorEntry], allowed: float) -> float | None:
     """What the ranks' gradients add up to, as a multiple of the plain one, if they are not copies."""
     entries = list(parts.values())
     are_whole = all(entry.content_id and entry.shape == whole.shape for entry in (whole, *entries))
     if not are_whole or len({entry.content_id for entry in entries}) < 2:
         return None
-    return _gap(0, _values(whole), sum(map(_values, entries), np.zeros(())), 0.0, allowed).scale
+    scale, rest = _rescaled(_values(whole), total := sum(map(_values, entries), np.zeros(())))
+    return scale if rest <= allowed * np.linalg.norm(total.ravel()) else None
+
+
+def _rescaled(expected: Array, got: Array) -> tuple[float, float]:
+    """The factor that takes `expected` nearest to `got`, and the norm of what is then left."""
+    scale = float(np.vdot(expected, got).real) / (float(np.vdot(expected, expected).real) or 1)
+    return scale, float(np.linalg.norm((got - scale * expected).ravel()))
 
 
 def _gap(rank: int, expected: Array, got: Array, least: float, allowed: float) -> Gap:
@@ -67,10 +101,8 @@ def _gap(rank: int, expected: Array, got: Array, least: float, allowed: float) -
     own, other, apart = (float(np.linalg.norm(each.ravel())) for each in (expected, got, got - expected))
     size = max(own, other, 1e-300)
     gain = max(1.0, least / size)
-    scale = float(np.vdot(expected, got).real) / own**2 if own else 0.0
-    is_rescaled = own and np.linalg.norm((got - scale * expected).ravel()) <= min(
-        allowed * gain * size, apart / 4
-    )
+    scale, rest = _rescaled(expected, got)
+    is_rescaled = own and rest <= min(allowed * gain * size, apart / 4)
     return Gap(rank, apart / size, abs(own - other) / size, gain, scale if is_rescaled else None)
 
 

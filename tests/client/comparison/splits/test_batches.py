@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from opscope.client import compare
-from opscope.hooks import capture
+from opscope.hooks import capture, wrap_primitive
 
 split_runs = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[3] / "programs" / "split_runs.py")))
 
@@ -145,3 +145,61 @@ def test_inputs_of_other_shapes_are_not_called_the_same():
     short, long = (trace_of(F.gelu, torch.ones(1, length, 64)) for length in (1, 7))
     [finding] = compare(short, long).findings
     assert finding.message.endswith("It takes tensors of the shapes [1, 1, 64] in A, and [1, 7, 64] in B.")
+
+
+def train_towers(parts, *, decay=0.0):
+    """Both have a module `0`. A ranking ignores the last bias, so its gradient is rounding alone."""
+    towers = [nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 1)) for _ in range(2)]
+    optimizer = torch.optim.AdamW(nn.ModuleList(towers).parameters(), 0.01, eps=1e-12, weight_decay=decay)
+    for batch in torch.randn(3, 8, 2, 6):
+        optimizer.zero_grad()
+        for pairs in batch.chunk(parts):
+            scores = (towers[0](pairs) + towers[1](pairs))[..., 0]
+            (-scores.log_softmax(-1)[:, 0].mean() / parts).backward()
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.01)
+        optimizer.step()
+
+
+def test_later_steps_allow_for_what_adam_makes_of_noise_and_no_more():
+    plain = trace_of(train_towers, 1)
+    assert blamed(compare(plain, trace_of(train_towers, 4))) == []
+    first = compare(plain, trace_of(train_towers, 4, decay=1.0)).findings[0]
+    assert (first.module, first.step) == ("0", 1)
+    assert "when they were last updated" in first.message
+
+
+class Experts(nn.Module):
+    def __init__(self, capacity):
+        super().__init__()
+        self.gate, self.capacity = nn.Linear(16, 4), capacity
+        self.experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(4))
+
+    def forward(self, x):
+        chosen, mixed = self.gate(x).argmax(-1), torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            rows = (chosen == number).nonzero()[: self.capacity, 0]
+            mixed = mixed.index_add(0, rows, expert(x[rows]))
+        return mixed
+
+
+@torch.no_grad()
+def route(parts, dtype=torch.float32, capacity=None):
+    model = nn.Sequential(Experts(capacity), nn.Linear(16, 8)).to(dtype)
+    for part in torch.randn(2000, 16).to(dtype).chunk(parts):
+        model(part)
+
+
+def test_a_few_tokens_that_rounding_routes_elsewhere_are_no_finding_and_dropped_ones_are():
+    plain = trace_of(route, 1)
+    report = compare(plain, trace_of(route, 2, torch.bfloat16))
+    assert blamed(report) == [] and "amplifies" in {record.status for record in report.records}
+    assert blamed(compare(plain, trace_of(route, 2, capacity=200))) == [("0", "forward")]
+
+
+def test_a_kernel_that_gives_a_wrong_shape_is_still_blamed_itself():
+    def run(keeps):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Identity(), nn.Linear(4, 4))
+        model[1].forward = lambda x: wrap_primitive(lambda x: x[:keeps] * 2, "kernel")(x).tanh()
+        model(torch.randn(6, 4))
+
+    assert compare(trace_of(run, 6), trace_of(run, 5)).findings[0].op == "kernel"

@@ -38,7 +38,7 @@ def test_an_even_loss_is_a_note_and_the_layer_that_does_the_damage_is_the_findin
     plain = trace_of(tensors=tensors)
     even = compare(plain, trace_of(levels, tensors=tensors))
     assert (even.findings, even.complete) == ([], True)
-    assert f"Quantisation in B, to about {2 * levels} levels" in str(even)
+    assert f"Quantisation in B, to about {2 * levels + 2} levels" in str(even)
     damaged = compare(plain, trace_of(levels, {6: 0.1}, tensors=tensors))
     assert [finding.module for finding in damaged.findings] == ["6"]
 
@@ -49,3 +49,19 @@ def test_causes_are_ranked_by_their_share_of_the_error():
     assert report.shares["6"] > 0.8 > 0.1 > report.shares["2"] > report.shares["0"]
     assert sum(report.shares.values()) == pytest.approx(1)
     assert "Shares of the error: 6 (" in str(report)
+
+
+@torch.no_grad()
+def test_a_huge_channel_does_not_hide_the_damage_to_the_others():
+    def trace(quantised):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32), nn.ReLU())
+        model[1].weight[0] *= 60
+        with capture(tensors=True) as recorded:
+            for layer in model[:2] if quantised else ():
+                scale = layer.weight.abs().max() / 127
+                layer.weight.copy_((layer.weight / scale).round() * scale)
+            model(torch.randn(9, 32))
+        return recorded
+
+    assert [finding.module for finding in compare(trace(False), trace(True)).findings] == ["1"]

@@ -18,6 +18,7 @@ WRONG = {
     "never_averaged": ("head", "backward", "never averaged over the ranks"),
     "same_rows": ("head", "backward", "B computes only"),
     "dtensor_partial": ("blocks.1.mlp.down", "forward", "a partial sum that was never reduced"),
+    "words_never_summed": ("embed", "forward", "a partial sum that was never reduced"),
     "by_hand_bias": ("blocks.1.attention.out", "forward", "as if a bias were added on every rank"),
     "by_hand_heads": ("blocks.1.attention", "forward", "What it hands to blocks.1.attention.out"),
     "by_hand_backward": ("blocks.1.attention.qkv", "backward", "a partial sum that was never reduced"),
@@ -66,6 +67,13 @@ def test_a_finding_has_the_modules_path_in_a(folder):
 @pytest.mark.parametrize("other", ["fsdp_again", "ddp", "dtensor"])
 def test_two_right_splits_agree_with_each_other(folder, other):
     assert compared(folder, "fsdp", other).findings == []
+
+
+def test_two_runs_with_the_same_ranks_are_compared_rank_by_rank(folder):
+    findings = compared(folder, "by_hand", "by_hand_one_rank").findings
+    assert (findings[0].op, findings[0].module, findings[0].ranks) == ("layer_norm", "blocks.1.norm2", (1,))
+    [finding] = compared(folder, "ddp", "ddp_summed").findings
+    assert "summed over 2 ranks" in finding.message
 
 
 def test_summaries_show_what_they_can_and_ask_for_tensors(folder):
