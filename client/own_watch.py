@@ -80,14 +80,14 @@ class OwnWatch(Observer):
         self.on_finding: Callable[[WatchReport], None] = lambda report: None
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, warm: bool = False) -> Iterator[None]:
         if is_taken():
             self.report.stopped = _TAKEN
             yield
             return
         stopped = ""
         try:
-            with self._exchange.watching(), self._watch.running():
+            with self._exchange.watching(), self._watch.running(warm):
                 yield
         except BaseException as error:
             stopped = why_stopped(error)

@@ -85,7 +85,7 @@ def _run_here(
     raised: BaseException | None = None
     try:
         launcher.run_init(arguments)
-        with own.running():
+        with own.running(warm=True):
             launcher.run_here(target)
     except KeyboardInterrupt as interrupt:
         raised = interrupt

@@ -17,6 +17,7 @@ from pathlib import Path
 from threading import get_ident
 from typing import Any
 
+from opscope.hooks.auditing.reference.process import REFERENCE
 from opscope.hooks.auditing.results import Finding, Outcome
 from opscope.hooks.frameworks.registry import FRAMEWORKS, adapter, provides
 from opscope.hooks.frameworks.training import Entry, Step, Training
@@ -83,8 +84,11 @@ class Watch:
         self.unseen = self._log.unseen
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Ends early, with no exception, at a NaN or Inf, unless the run is to keep going."""
+    def running(self, warm: bool = False) -> Iterator[None]:
+        """Ends early, with no exception, at a NaN or Inf, unless the run is to keep going.
+
+        With `warm` the reference process starts while the program is still setting up, and not at a fault.
+        """
         with contextlib.suppress(Halt), contextlib.ExitStack() as stack:
             _watched.add(thread := (os.getpid(), get_ident()))
             stack.callback(_watched.discard, thread)
@@ -94,6 +98,8 @@ class Watch:
 
             def follow(framework: str) -> None:
                 stack.enter_context(adapter(framework, Training).follow(self))
+                if warm:
+                    REFERENCE.warm_up()
 
             for framework in filter(partial(provides, part=Training), FRAMEWORKS):
                 stack.callback(when_imported(framework, partial(follow, framework)))
@@ -197,7 +203,7 @@ class Watch:
         try:
             paths, lack = step.save(Path(self._options.repro, name), self._init)
         except Exception as error:
-            paths, lack = [], f"Step {step.number} could not be saved: {error}."
+            paths, lack = [], f"Step {step.number} could not be saved ({error})."
         if paths:
             others = " and ".join(path.name for path in paths[1:])
             first = paths[0].relative_to(self._folder) if paths[0].is_relative_to(self._folder) else paths[0]

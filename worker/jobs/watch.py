@@ -18,7 +18,7 @@ def run(job: Job) -> None:
     """Emits an outcome, a course and the findings that are new."""
     call, sender = job.load(), _Sender(job)
     try:
-        with sender.watch.running():
+        with sender.watch.running(warm=True):
             call()
     finally:
         sender.found([])

@@ -64,6 +64,7 @@ def _may_be_a_pole(call: OpCall, pair: Pair, index: tuple[int, ...], elementwise
     """Whether the true value may be infinite, as those of `1 / 0`, `atanh(1)` and `inf + 1` are."""
     values = [_at(array, pair, index) for array in _operands(call).values()]
     numbers = [leaf for leaf in call.template[0] if isinstance(leaf, int | float)]
+    numbers += [0 for array in call.inputs if array.dtype.kind == "b"]
     return not elementwise or any(
         value is None or abs(value) in (0, 1) or not math.isfinite(abs(value)) for value in values + numbers
     )

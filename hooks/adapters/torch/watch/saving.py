@@ -110,7 +110,8 @@ def _batch_of(replay: Replay) -> dict[str, torch.Tensor]:
 
 def _weights_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """`state_dict` may gather shards from other ranks."""
-    return {name: dense(each).detach() for name, each in (*model.named_parameters(), *model.named_buffers())}
+    named = (*model.named_parameters(), *model.named_buffers())
+    return {name: dense(each).detach().cpu() for name, each in named}
 
 
 def _unwrapped(function: Any) -> Any:

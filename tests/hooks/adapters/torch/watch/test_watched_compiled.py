@@ -1,5 +1,6 @@
 """A watch of compiled code names the op, and changes nothing of what is compiled."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -92,6 +93,7 @@ def test_an_audit_of_compiled_code_leaves_the_run_as_it_was(runs):
 
 def test_a_nan_that_only_the_compiled_code_makes_is_blamed_on_that(runs):
     def miscompiling(graph, inputs):
+        graph = copy.deepcopy(graph)
         for node in graph.graph.find_nodes(op="call_function", target=torch.sqrt):
             node.target = torch.log
         graph.recompile()
@@ -104,4 +106,4 @@ def test_a_nan_that_only_the_compiled_code_makes_is_blamed_on_that(runs):
             compiled(torch.full((2,), value)).backward()
             optimizer.step()
     first = report.findings[0]
-    assert (first.kind, first.step, first.stage is None) == ("wrong", 1, False), report
+    assert (first.kind, first.op, first.step) == ("wrong", "compiled", 1), report
