@@ -1,6 +1,6 @@
 """How much of their allowances correct split runs use, and how a comparison of split runs grows.
 
-A share of 1 would be a finding. Linear growth gives 10 for the tokens, and at most 8 for the ranks.
+A share of 1 would be a finding. Linear growth gives 10 for the tokens, and at most 4 for the ranks.
 """
 
 import runpy
@@ -118,7 +118,7 @@ def main():
     show_growth("4,000 to 40,000 tokens", texts_both_ways(40), texts_both_ways(400))
     with tempfile.TemporaryDirectory() as folder:
         plain = trace_of(training.train)
-        show_growth("1 to 8 ranks", (plain, ddp(Path(folder, "1"), 1)), (plain, ddp(Path(folder, "8"), 8)))
+        show_growth("2 to 8 ranks", (plain, ddp(Path(folder, "2"), 2)), (plain, ddp(Path(folder, "8"), 8)))
 
 
 if __name__ == "__main__":

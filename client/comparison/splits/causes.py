@@ -151,12 +151,12 @@ def activation_cause(
     return Cause(flow.trace[flowing.check.crossing.activation.gradient_time], receiver, message, ranks)
 
 
-def unused_rows(scene: Scene, checks: Sequence[Check]) -> str:
-    """A sentence, if the split run reads only a part of the plain run's batch."""
-    for check in checks[-1:]:
+def lacking_rows(scene: Scene, checks: Sequence[Check]) -> str:
+    """Names the last rows that only the plain run has. They may be padding, or data that was skipped."""
+    for check in reversed(checks):
         if (fit := check.fit) and fit.is_lacking and fit.partners is not None:
-            rows = f"{len(fit.errors):,} of {scene.labels[0]}'s {len(fit.partners):,} rows"
-            return f"{scene.labels[1]} computes only {rows} in {scene.module(check) or 'the model'}."
+            rows = f"{len(fit.partners) - len(fit.errors):,} of the {len(fit.partners):,} rows"
+            return f"{rows} of {scene.record(check).name} in {scene.module(check) or 'the model'}"
     return ""
 
 

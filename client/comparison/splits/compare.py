@@ -31,6 +31,10 @@ Partings = Sequence[Sequence[Parting | None]]
 
 _USUAL_UPDATE = 0.1
 """For an optimizer whose writes to the weights were not seen."""
+_NO_MODULES = (
+    "the forward pass, since the runs have no module in common that hands on a tensor",
+    "Give a mapping for renamed modules",
+)
 _NO_OPTIMIZER = (
     "the parameters' gradients, since no optimizer took a step",
     "They are compared as an optimizer sees them, so capture its step too",
@@ -49,6 +53,7 @@ class SplitComparison:
         self._step = _quantisation_step(a, b)
         self._weights = Weights(self._step)
         self._is_updated = False
+        self._lacking = ""
         self._origin = ""
         """The first record of a finding in an earlier step, which every later step may inherit from."""
         self._paths = {name: path for path, name in a.names.items()} | {"": ""}
@@ -69,7 +74,11 @@ class SplitComparison:
         for run, other in ((self._plain, self._split), (self._split, self._plain)):
             if lone := sorted(run.steps - other.steps):
                 steps = wording.listing([*map(str, lone)])
-                self._compared.notes.append(f"Only {run.label} has step {steps}.")
+                self._compared.remarks.append((f"Only in {run.label}", f"step {steps}"))
+        if not any(each.verdict.phase == FORWARD for each in self._compared.records):
+            self._compared.unseen.update([_NO_MODULES])
+        if self._lacking:
+            self._compared.remarks.append((f"Only in {self._plain.label}", self._lacking))
         if self._step:
             self._weigh()
 
@@ -84,6 +93,7 @@ class SplitComparison:
         self._compared.has_every_row = bool(forward.checks) and all(
             check.fit and not (check.fit.is_lacking or check.fit.is_crosswise) for check in forward.checks
         )
+        self._lacking = self._lacking or causes.lacking_rows(scene, forward.checks)
         flow = scene.plain[0]
         if flow.gradients and math.isinf(self._habits.ends[0][flow.rank]):
             origin = self._add_gradients(scene, forward, origin)
@@ -158,8 +168,8 @@ class SplitComparison:
             return cause._replace(
                 message=f"{cause.message} It may begin in the forward pass, which was not seen."
             )
-        if note := causes.unused_rows(scene, forward.checks):
-            return cause._replace(message=f"{cause.message} {note}")
+        if rows := causes.lacking_rows(scene, forward.checks[-1:]):
+            return cause._replace(message=f"{cause.message} {scene.labels[1]} never computes {rows}.")
         return cause
 
     def _add_finding(self, cause: Cause) -> str:

@@ -203,3 +203,12 @@ def test_a_kernel_that_gives_a_wrong_shape_is_still_blamed_itself():
         model(torch.randn(6, 4))
 
     assert compare(trace_of(run, 6), trace_of(run, 5)).findings[0].op == "kernel"
+
+
+def test_rows_that_the_split_run_skips_are_listed():
+    def run(rows):
+        nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))(torch.randn(6, 4)[:rows])
+
+    report = compare(trace_of(run, 6), trace_of(run, 4))
+    assert report.findings == []
+    assert "Only in A: 2 of the 6 rows of linear.1.forward in 1" in str(report)

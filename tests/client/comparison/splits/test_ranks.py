@@ -16,7 +16,7 @@ RIGHT = ["ddp", "fsdp", "fsdp_bfloat16", "dtensor", "sequence", "by_hand", "by_h
 WRONG = {
     "ddp_summed": ("head", "backward", "twice as large, as if summed over 2 ranks and not averaged"),
     "never_averaged": ("head", "backward", "never averaged over the ranks"),
-    "same_rows": ("head", "backward", "B computes only"),
+    "same_rows": ("head", "backward", "B never computes"),
     "dtensor_partial": ("blocks.1.mlp.down", "forward", "a partial sum that was never reduced"),
     "words_never_summed": ("embed", "forward", "a partial sum that was never reduced"),
     "by_hand_bias": ("blocks.1.attention.out", "forward", "as if a bias were added on every rank"),
