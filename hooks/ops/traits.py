@@ -166,6 +166,7 @@ class Traits:
 _COPIES = f"{ops.VIEWS} {ops.REARRANGEMENTS} {ops.GATHERS} {ops.CASTS} {ops.CONSTRUCTORS}"
 _LAYERS = f"{ops.ATTENTIONS} {ops.RECURRENT} {ops.CELLS} transformer_encoder_layer_fwd"
 _PICKS = f"{ops.EXTREMES} topk kthvalue {ops.MAX_POOLS}"
+_WHOLE = Setting(1, "decimals", (None, 0))
 
 _ROWS: list[tuple[str, Traits]] = [
     # How it is replayed.
@@ -195,7 +196,7 @@ _ROWS: list[tuple[str, Traits]] = [
     (f"{ops.FUNCTIONS} {ops.SPECIAL_FUNCTIONS}", Traits(pointwise=True, elementary=True)),
     (f"add {ops.SUBTRACTIONS}", Traits(elementary_if=Setting(2, "alpha", (None, 1)))),
     (ops.DIVISIONS, Traits(elementary_if=Setting(2, "rounding_mode", (None,)))),
-    ("round", Traits(elementary_if=Setting(1, "decimals", (None, 0)))),
+    ("round", Traits(elementary_if=_WHOLE, moves_if=_WHOLE)),
     (ops.FORMULAS, Traits(pointwise=True)),
     (f"{ops.SUMS} {ops.MEANS} {ops.PRODUCTS} outer ger kron addr", Traits(multilinear=True)),
     (f"add {ops.SUBTRACTIONS} mul multiply", Traits(multilinear=True)),

@@ -121,6 +121,7 @@ TUNING = {
     "gpt2": partial(_causal, "gpt2", **_LAYERS),
     "llama": partial(_causal, "llama", **_DECODER),
     "mixtral": partial(_causal, "mixtral", **_DECODER, num_local_experts=4),
+    "gemma2": partial(_causal, "gemma2", **_DECODER),
     "bloom": partial(_causal, "bloom", **_LAYERS),
     "bert": partial(_masked, "bert", **_ENCODER),
     "t5": partial(_translation, "t5", d_model=64, d_kv=16, d_ff=128, num_layers=1, num_heads=4),
@@ -138,7 +139,7 @@ TUNING = {
     "long sums": _long_sums,
 }
 HELD_OUT = {  # Set nothing by these. If one must be looked into, move it to `TUNING` and add another here.
-    "gemma2": partial(_causal, "gemma2", **_DECODER),
+    "qwen3": partial(_causal, "qwen3", **_DECODER),
     "phi": partial(_causal, "phi", **_ENCODER),
     "falcon": partial(_causal, "falcon", **_LAYERS),
     "opt": partial(_causal, "opt", **_LAYERS, ffn_dim=128, word_embed_proj_dim=64),

@@ -39,7 +39,11 @@ def variations(samples: Sequence[OpCall], measure: Measure, random: Random) -> I
     usable.sort(key=lambda call: -sum(length > 1 for array in call.inputs for length in array.shape))
     if not (bases := _most_varied(usable, _VARIED_SAMPLES)):
         return
-    yield from size_cases(bases, measure, random)
+    odd = None
+    for case in size_cases(bases, measure, random):
+        yield case
+        if case.call.inputs[0].size % 2 and (odd is None or _size(case.call) < _size(odd)):
+            odd = case.call
     if (tall := reshaped(bases[0], _MANY_AXES, random)) and (tall := laid_out(tall, [0], permuted)):
         yield Case(tall, "6 axes")
     for shape in _IMAGES:
@@ -50,7 +54,8 @@ def variations(samples: Sequence[OpCall], measure: Measure, random: Random) -> I
     yield from _layout_cases(bases)
     if not draws:  # Their inputs are a law's parameters.
         yield from _value_cases(bases, random)
-    yield from _form_cases(bases)
+    # A kernel that writes whole vectors overruns only a result that does not fill its last one.
+    yield from _form_cases([*bases, odd] if odd else bases)
 
 
 def _with_many_draws(call: OpCall) -> OpCall | None:

@@ -76,6 +76,8 @@ class Allowance:
     """The most that the scale may excuse."""
     strict: bool = False
     """Whether a NaN or Inf of the replay must be matched."""
+    has_steps: bool = False
+    """Whether it is a formula of several steps, which may take one Inf from another."""
     tainted: bool = False
     """Whether a NaN or Inf went in, which kernels may spread further than the replay does."""
 
@@ -157,6 +159,7 @@ def allowance_for(call: OpCall, pair: Pair, traits: Traits, eps: float) -> Allow
         of_scale=worst + (_RESULT_ULPS * accumulator if op_class is OpClass.POINTWISE else arithmetic),
         scatter=scatter + sum_error(terms, eps),
         strict=strict,
+        has_steps=op_class is OpClass.COMPOSITE or not strict,
     )
 
 

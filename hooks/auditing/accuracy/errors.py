@@ -60,8 +60,7 @@ def error_ratios(
     overflows = too_large & (
         (np.isinf(wide) & ~(wide.real * expected.real < 0)) | (no_inf & ~(np.abs(wide) < largest))
     )
-    # A formula of several steps that overflows on its way to such a result may take one Inf from another.
-    overflows |= too_large & np.isnan(wide) & (not allowance.strict)
+    overflows |= too_large & np.isnan(wide) & allowance.has_steps
     alike = overflows | (np.isnan(wide) & np.isnan(expected))
     excused = np.where(defined, allowance.tainted, not allowance.strict)
     return np.where(alike, 0, np.where(finite & defined, ratios, np.where(excused, 0, np.inf)))

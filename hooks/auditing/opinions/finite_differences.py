@@ -14,7 +14,7 @@ import numpy as np
 
 from opscope.hooks.auditing.accuracy.precision import widened
 from opscope.hooks.ops.call import Array
-from opscope.hooks.tensors.formats import eps_of
+from opscope.hooks.tensors.formats import eps_of, is_mask
 
 Evaluate = Callable[[Array], Sequence[Array]]
 """The outputs that have a weight, for a value of the one input that moves."""
@@ -149,7 +149,8 @@ def shifted(value: Array, shift: Array) -> Array:
 def scale_of(point: Array) -> Array:
     """How far each element moves in a step of 1: by its own size, which keeps its sign, or a typical one."""
     sizes = np.where(np.isfinite(point), np.abs(point), 0)
-    return np.where(point == 0, typical_size(sizes[sizes > 0]) or 1.0, sizes)
+    ordinary = (sizes > 0) & ~is_mask(point)  # In causal attention with padding, most scores are masks.
+    return np.where(point == 0, typical_size(sizes[ordinary]) or 1.0, sizes)
 
 
 def random_direction(point: Array, generator: np.random.Generator) -> Array:
@@ -176,7 +177,7 @@ def within_domain(point: Array, shift: Array) -> Array:
 
 
 def typical_size(values: Array) -> float:
-    """The median, which masks do not sway."""
+    """The median, which a few huge values do not sway."""
     sample = np.abs(values.reshape(-1)[:: max(1, values.size // 4096)])
     return float(np.median(sample)) if sample.size else 0.0
 

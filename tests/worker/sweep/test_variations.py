@@ -53,3 +53,8 @@ def test_of_many_samples_the_one_with_a_rare_argument_is_kept():
     samples = [sample("sum", floats(2), axis=0) for _ in range(500)] + [sample("sum", floats(2), axis=-1)]
     chosen = chosen_samples(samples, np.random.default_rng(0))
     assert len(chosen) < 100 and any(call is samples[-1] for call in chosen)
+
+
+def test_a_result_of_odd_length_is_written_in_place_and_to_out():
+    cases = cases_of(sample("exp", floats(8, 8)), np.exp)
+    assert {case.variation for case in cases if case.call.inputs[0].size % 2} >= {"in place", "out="}

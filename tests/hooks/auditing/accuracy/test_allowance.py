@@ -107,3 +107,12 @@ def test_another_formula_is_found_in_the_interval_where_it_differs(judged):
     by_tanh = judged(f"{F}.gelu", [x], kernel=lambda x: torch.nn.functional.gelu(x, approximate="tanh"))
     assert by_steps.score <= 1
     assert "for inputs from -" in by_tanh.fault.message
+
+
+@pytest.mark.parametrize(
+    ("function", "result", "is_wrong"),
+    [("nn.functional.gelu", torch.nan, False), ("nn.functional.gelu", 0, True), ("exp", torch.nan, True)],
+)
+def test_only_a_formula_of_several_steps_may_give_nan_for_inf(judged, function, result, is_wrong):
+    judgement = judged(f"torch.{function}", [torch.tensor([torch.inf])], kernel=lambda x: x.fill_(result))
+    assert (judgement.fault is not None) == is_wrong
