@@ -43,7 +43,7 @@ MODELS = {
     # Each with the steps that are left out of a stretch, those that count, and the pairs of stretches.
     "small Llama": (lambda: llama(64, 2, 128), 16, 33, 15),
     "perceptron": (perceptron, 16, 33, 15),
-    "large Llama": (lambda: llama(512, 4, 1024), 1, 2, 7),
+    "large Llama": (lambda: llama(512, 4, 1024), 1, 2, 5),
 }
 
 
@@ -92,7 +92,7 @@ def run_cost(script, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=[*MODELS, "fine-tune"], action="append")
-    parser.add_argument("--rounds", type=int, default=3, help="of the fine-tune")
+    parser.add_argument("--rounds", type=int, default=2, help="of the fine-tune")
     arguments = parser.parse_args()
     chosen = arguments.only or [*MODELS, "fine-tune"]
     torch.set_num_threads(1)
