@@ -124,6 +124,7 @@ TUNING = {
     "gemma2": partial(_causal, "gemma2", **_DECODER),
     "bloom": partial(_causal, "bloom", **_LAYERS),
     "bert": partial(_masked, "bert", **_ENCODER),
+    "deberta": partial(_masked, "deberta-v2", **_ENCODER, relative_attention=True, pos_att_type=["c2p"]),
     "t5": partial(_translation, "t5", d_model=64, d_kv=16, d_ff=128, num_layers=1, num_heads=4),
     "vit": partial(_image, "vit", **_ENCODER, **_PATCHES),
     "swin": partial(
@@ -145,7 +146,7 @@ HELD_OUT = {  # Set nothing by these. If one must be looked into, move it to `TU
     "opt": partial(_causal, "opt", **_LAYERS, ffn_dim=128, word_embed_proj_dim=64),
     "gpt_neox": partial(_causal, "gpt_neox", **_ENCODER),
     "olmoe": partial(_causal, "olmoe", **_ENCODER, num_experts=4, num_experts_per_tok=2),
-    "deberta": partial(_masked, "deberta-v2", **_ENCODER, relative_attention=True, pos_att_type=["c2p"]),
+    "electra": partial(_masked, "electra", **_ENCODER, embedding_size=32),
     "convbert": partial(_masked, "convbert", **_ENCODER, embedding_size=64),
     "bart": partial(_translation, "bart", **_BOTH),
     "dinov2": partial(_image, "dinov2", **_LAYERS, **_PATCHES),

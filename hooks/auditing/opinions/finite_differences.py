@@ -148,9 +148,9 @@ def shifted(value: Array, shift: Array) -> Array:
 
 def scale_of(point: Array) -> Array:
     """How far each element moves in a step of 1: by its own size, which keeps its sign, or a typical one."""
-    sizes = np.where(np.isfinite(point), np.abs(point), 0)
-    ordinary = (sizes > 0) & ~is_mask(point)  # In causal attention with padding, most scores are masks.
-    return np.where(point == 0, typical_size(sizes[ordinary]) or 1.0, sizes)
+    # A mask stays. A step of its size would turn a row that is all masked from even to one-hot.
+    sizes = np.where(np.isfinite(point) & ~is_mask(point), np.abs(point), 0)
+    return np.where(point == 0, typical_size(sizes[sizes > 0]) or 1.0, sizes)
 
 
 def random_direction(point: Array, generator: np.random.Generator) -> Array:

@@ -131,10 +131,10 @@ def test_kinks_ties_masks_and_gradients_that_differ_on_purpose_pass(audit):
     assert audit(step).findings == []
 
 
-def test_a_score_of_zero_among_mostly_masked_ones_takes_an_ordinary_step(audit):
+def test_masks_neither_move_in_a_finite_difference_nor_set_its_step(audit):
     def step():
         scores = torch.randn(8, 40).index_fill(1, torch.arange(10, 40), torch.finfo().min)
-        scores[3, 4] = 0
+        scores[3, 4], scores[5] = 0, torch.finfo().min
         scores.requires_grad_().softmax(-1).backward(torch.randn(8, 40))
 
     assert audit(step).findings == []
