@@ -170,8 +170,8 @@ class Comparison(Report):
             **{key: shared[key] for key in kept},
             "tokens": parting and parting.as_json(has_findings=bool(self.findings)),
             "shares": [{"module": module, "share": share} for module, share in self.shares.items()],
-            "unmatched": [record._asdict() for record in self.unmatched],
-            "records": [record._asdict() for record in self.records],
+            "unmatched": (record._asdict() for record in self.unmatched),
+            "records": (record._asdict() for record in self.records),
         }
 
     def _view(self) -> View:

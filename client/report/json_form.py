@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -16,16 +16,23 @@ VERSION = 1
 _OF_COMPILED_CODE = ("lines", "stage", "kernels", "remedies")
 
 
-def dumps(report: Mapping[str, Any]) -> str:
-    """One line for each item of a list, so that a file in version control has a readable diff."""
-    members = []
-    for key, value in strict({"version": VERSION, **report}).items():
-        if isinstance(value, list) and value:
-            text = "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
-        else:
-            text = json.dumps(value)
-        members.append(f"  {json.dumps(key)}: {text}")
-    return "{\n" + ",\n".join(members) + "\n}\n"
+def pieces(report: Mapping[str, Any]) -> Iterator[str]:
+    """One line for each item of a list, so that a file in version control has a readable diff.
+
+    A long list may be given as an iterator, and is then never whole in memory.
+    """
+    yield f'{{\n  "version": {VERSION}'
+    for key, value in report.items():
+        yield f",\n  {json.dumps(key)}: "
+        if not isinstance(value, list | tuple | Iterator):
+            yield json.dumps(strict(value))
+            continue
+        before = "["
+        for item in value:
+            yield f"{before}\n    {json.dumps(strict(item))}"
+            before = ","
+        yield "[]" if before == "[" else "\n  ]"
+    yield "\n}\n"
 
 
 def finding_form(finding: Finding, known: bool) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from opscope.client.report.audit_rows import audit_rows
 from opscope.client.report.baseline import Accepted
 from opscope.client.report.view import Row, View
 from opscope.hooks.auditing.results import Finding, Outcome, Unchecked
-from opscope.hooks.files import write_text
+from opscope.hooks.files import replacing, write_text
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -85,7 +85,8 @@ class Report:
         return report
 
     def save_json(self, path: str | os.PathLike[str]) -> None:
-        write_text(path, json_form.dumps(self._json()))
+        with replacing(path) as file:
+            file.writelines(piece.encode() for piece in json_form.pieces(self._json()))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes one page that needs no other file and no network."""
