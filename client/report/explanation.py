@@ -43,7 +43,7 @@ def explanation_facts(finding: Finding) -> list[tuple[str, str]]:
 
 def next_step(finding: Finding) -> list[tuple[str, str]]:
     """Compiled code has a search of its own, and a collective cannot be made by one device."""
-    can_be_rerun = finding.op != COMPILED and (finding.evidence or not finding.ranks)
+    can_be_rerun = not finding.lines and finding.op != COMPILED and (finding.evidence or not finding.ranks)
     return [("next", ADVICE)] if finding.kind == "wrong" and can_be_rerun and not finding.explanation else []
 
 

@@ -19,6 +19,7 @@ from torch import fx
 
 from opscope.hooks.adapters.torch.compiled import internals
 from opscope.hooks.adapters.torch.compiled.eager import Facts
+from opscope.hooks.adapters.torch.compiled.graph import CALLS
 from opscope.hooks.adapters.torch.compiled.inputs import tensors_in
 from opscope.hooks.ops.traits import Traits, traits_of
 from opscope.hooks.tensors.formats import MASK_LEVEL, accumulator_eps, limits_of, lowered_eps, sum_error
@@ -76,7 +77,11 @@ class NodeErrors:
         facts = self._facts_of(node)
         users = [user for user in node.users if user.op != "output"]
         for tensor, dtype in zip(tensors_in(value), facts.dtypes, strict=False):
-            if not tensor.requires_grad or not users:
+            if not tensor.requires_grad:
+                continue
+            if not users:
+                if node.op in CALLS and _is_staged(traits_of(facts.op)):  # An input of its backward.
+                    tensor.register_hook(functools.partial(self._gradient, _eps(dtype) / 2, 0.0, 0.0))
                 continue
             only_moved = all(traits_of(self._facts_of(user).op).moves for user in users)
             terms = max(self._terms(user, tensor.numel()) for user in users)

@@ -134,6 +134,13 @@ def gradient_hook():
     train(compiled(function), leaf(5))
 
 
+def flat_attention():
+    """Its scores are all near 0, so only the rounding of its weights moves the gradient of the values."""
+    query, key, value = ((torch.randn(2, 4, 40, 16) / 10).bfloat16().requires_grad_() for _ in range(3))
+    result = compiled(lambda *each: F.scaled_dot_product_attention(*each, is_causal=True))(query, key, value)
+    result.backward(torch.randn_like(result))
+
+
 def backward_inside():
     net = Block()
     compiled(lambda x: train(net, x))(torch.randn(6, 8))
@@ -187,7 +194,7 @@ def decompositions():
 PROGRAMS = [
     *(in_place, breaks, many_sizes, checkpoint_inside, checkpoint_outside, autocast_outside, autocast_inside),
     *(dropouts, backward_inside, views_and_writes, written_activation, branches, autograd_function),
-    gradient_hook,
+    *(gradient_hook, flat_attention),
 ]
 FORWARD_ONLY = [function_transform, inference, of_their_dtype, decompositions]
 
