@@ -1,1 +1,1 @@
-"""Checks that do not rest on a replay of the same kernel. See docs/second-opinions.md."""
+"""Checks that do not rest on a replay of the same kernel. See docs/judging.md."""
