@@ -31,6 +31,13 @@ def launched_rank() -> Rank | None:
     return None
 
 
+def own_rank() -> int:
+    """For a trace's header and the `ranks` filter. A program that spawns its ranks may set RANK alone."""
+    if place := launched_rank():
+        return place.rank
+    return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
+
+
 def rank_path(path: str | os.PathLike[str], rank: int) -> str:
     """`run.rank1.opscope` for `run.opscope`."""
     return str(Path(path).with_suffix(f".rank{rank}{Path(path).suffix}"))

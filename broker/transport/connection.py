@@ -1,7 +1,8 @@
 """The DEALER connection to the broker that clients, workers and supervisors share.
 
 A connection never heals by itself, because messages may have been lost in between. Its owner opens a new
-one, which the broker takes for a new peer.
+one, which the broker takes for a new peer. ZeroMQ may drop what had arrived unread when a connection ends, so
+an answer just before a broker's end can be lost with it, and its request is then reported as lost.
 """
 
 from __future__ import annotations

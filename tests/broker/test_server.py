@@ -242,4 +242,4 @@ def test_the_manual_gives_every_kind_and_note_its_number():
     documented = {name: int(number) for number, name in re.findall(r"(?m)^\| (\d+) `(\w+)`", page)}
     known = vars(protocol) | vars(payload)
     assert documented == {name: known[name] for name in documented}
-    assert len(documented) == protocol.ECHO + 1 + payload.STREAM + 1
+    assert len(documented) == protocol.LAST + 1 + payload.STREAM + 1

@@ -91,11 +91,9 @@ def test_a_peer_that_is_far_behind_is_alive_and_loses_nothing(hasty, ends):
     assert router.poll(PATIENCE * 1000)
 
 
-def test_what_was_sent_before_an_end_is_read(ends):
-    router, route, connection = ends
-    router.send_multipart([route, msgpack.packb((protocol.CANCEL, 1))])
-    router.close(linger=PATIENCE * 1000)
-    assert connection.receive(PATIENCE) == [protocol.CANCEL, 1]
+def test_after_an_end_both_reading_and_sending_say_so(ends):
+    router, _, connection = ends
+    router.close(linger=0)
     with pytest.raises(Lost, match="closed"):
         connection.expect(protocol.DONE, PATIENCE)
     with pytest.raises(Lost, match="closed"):
