@@ -76,13 +76,19 @@ class Differences:
             if count < 4 or any(output.shape[:axes] != shape[:axes] for output in self._outputs):
                 continue
             still = generator.permutation(count) < count // 2
-            direction = scale_of(self.point).reshape(count, -1) * ~still[:, None]
-            direction *= generator.uniform(0.5, 1, direction.shape)
-            _, outputs = self._at(within_domain(self.point, step * direction.reshape(self.point.shape)))
-            changed = (_in_parts(outputs, count) != _in_parts(self._outputs, count)).any(1)
-            if not changed[still].any() and np.count_nonzero(changed) > count / 8:
+            # Each half moves in turn, since one element may tie all together, as a tensor's maximum does.
+            if all(self._moves_alone(~half, step, generator) for half in (still, ~still)):
                 self.parts = count
                 return
+
+    def _moves_alone(self, moving: Array, step: float, generator: np.random.Generator) -> bool:
+        """Whether moving these parts of the input changes the same parts of the outputs, and no others."""
+        count = moving.size
+        direction = scale_of(self.point).reshape(count, -1) * moving[:, None]
+        direction *= generator.uniform(0.5, 1, direction.shape)
+        _, outputs = self._at(within_domain(self.point, step * direction.reshape(self.point.shape)))
+        changed = (_in_parts(outputs, count) != _in_parts(self._outputs, count)).any(1)
+        return bool(not changed[~moving].any() and np.count_nonzero(changed) > count / 8)
 
     def slope(self, direction: Array, step: float) -> Slope:
         direction = within_domain(self.point, np.where(self._movable, step * direction, 0))

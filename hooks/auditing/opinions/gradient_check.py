@@ -126,7 +126,9 @@ def _directions(differences: Differences, generator: np.random.Generator) -> Ite
     yield _uphill(differences)  # A wrong factor.
     if point.ndim:  # The terms that a norm's backward has for its variance and for its mean.
         finite = np.where(np.isfinite(point), point, 0)
-        for along in (finite, np.full(point.shape, typical_size(finite))):
+        # No element moves over half way to 0, where a root or a logarithm has no slope.
+        level = np.minimum(typical_size(finite), np.abs(finite) / 2 / _LARGEST_STEP)
+        for along in (finite, level):
             yield along * np.where((along * gradient).sum(-1, keepdims=True) < 0, -1, 1)
 
 

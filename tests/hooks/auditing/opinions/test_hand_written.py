@@ -78,6 +78,13 @@ def test_each_mistake_is_found_and_the_right_backward_is_not(name, dtype, opaque
             assert blamed(report) == [f"{name}.0.backward"], bug
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("peak_norm", torch.float32), ("safe_root", torch.bfloat16)])
+def test_one_special_element_raises_no_alarm_wherever_it_lies(name, dtype):
+    """The tensor's peak, which all results depend on, or a value next to a root's pole."""
+    for seed in range(8):
+        assert not audited(ZOO["step"], name, None, dtype, True, 8, 64, seed, ops=name).findings, seed
+
+
 @each_form
 @each_dtype
 @pytest.mark.parametrize("name", marked(ZOO["ON_PURPOSE"]))
@@ -321,4 +328,5 @@ def test_an_op_that_communicates_is_neither_run_again_nor_blamed(tmp_path):
     command = [sys.executable, "-c", RANK, tmp_path / "store"]
     ranks = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"]
     printed = {rank.communicate()[0].strip() for rank in ranks}
-    assert printed == {"['Wrong'] ['collective', 'its gradient differs on purpose']"}
+    of_each_rank = ["collective", "its gradient differs on purpose"]
+    assert printed == {f"['Wrong'] {2 * of_each_rank}"}
