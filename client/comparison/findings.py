@@ -174,7 +174,8 @@ def _finding(a: Side, pair: Pair, cause: _Cause) -> Finding:
         role = _role(record, pair.result)
         worst = Worst(role, pair.result.position, index, got=in_b, expected=in_a, allowance=0.0)
     inputs = _described((a.call_of(record) if record is pair.a else record).inputs)
-    return replace(finding_at(record, message), inputs=inputs, worst=worst)
+    noticed_at = () if record is pair.a else (Verdict.at(pair.a),)
+    return replace(finding_at(record, message), inputs=inputs, worst=worst, also_in=noticed_at)
 
 
 def _difference(apart: Distance) -> str:

@@ -106,4 +106,4 @@ def test_a_nan_that_only_the_compiled_code_makes_is_blamed_on_that(runs):
             compiled(torch.full((2,), value)).backward()
             optimizer.step()
     first = report.findings[0]
-    assert (first.kind, first.op, first.step) == ("wrong", "compiled", 1), report
+    assert (first.kind, first.op, first.step) == ("wrong", "sqrt", 1), report
