@@ -40,3 +40,17 @@ def test_the_page_plots_each_module_and_names_the_one_under_the_pointer(report, 
     assert by_module.locator("output").text_content() == f"1.0e-4 at step 1 · {NAME}"
     page.fill("#norms-search", "EMB")
     assert by_module.locator("path").count() == 1 and page.text_content("#norms-matches") == "1 module"
+
+
+@pytest.mark.slow
+def test_the_norms_can_be_read_by_keyboard_and_a_search_cuts_no_number_short(opened):
+    layers = {f"h.{n}": {"gradient": [n, n + 0.5, None], "weight": [1, None, None]} for n in (1, 2, 10)}
+    page = opened(WatchReport(Outcome(), Course(steps=3, norms=NORMS | {"modules": layers})))
+    by_module = page.locator("#curves figure").nth(2)
+    by_module.locator("svg").focus()
+    for key in ("End", "ArrowDown"):
+        page.keyboard.press(key)
+    assert by_module.locator("output").text_content() == "2.5 at step 1 · h.2"
+    for query, matches in {"h.1": "1 module", "h.1*": "2 modules"}.items():
+        page.fill("#norms-search", query)
+        assert page.text_content("#norms-matches") == matches

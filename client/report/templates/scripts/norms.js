@@ -3,6 +3,9 @@
 (() => {
   const { steps, loss, gradient_norm, modules, events } = JSON.parse(byId("norms-data").textContent);
   const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [560, 190, 58, 14, 8, 20];
+  const MOVES = { // By how many curves, and by how many points.
+    ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1], Home: [0, -Infinity], End: [0, Infinity],
+  };
   const lastStep = Math.max(1, steps.at(-1), ...events.map((event) => event.step));
   const across = (step) => LEFT + (step / lastStep) * (WIDTH - LEFT - RIGHT);
 
@@ -53,32 +56,53 @@
       const line = points.map(({ x, y }) => `${x.toFixed(1)},${y.toFixed(1)}`);
       return { name, points, path: shape("path", { d: line.length ? `M${line[0]}L${line.join(" ")}` : "" }) };
     });
-    const attributes = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title, class: series.length > 1 ? "many" : "" };
+    const attributes = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title, tabindex: 0, class: series.length > 1 ? "many" : "" };
     const plot = shape("svg", attributes, ...axes(scale), ...curves.map((curve) => curve.path));
     const reading = element("output", "");
-    plot.addEventListener("pointermove", (event) => pointAt(event, plot, curves, reading));
+    const drawn = curves.filter((curve) => curve.points.length);
+    let chosen = { curve: drawn[0], point: drawn[0]?.points[0] };
+
+    function choose(place) {
+      if (!place?.curve) return;
+      const { curve, point } = (chosen = place);
+      plot.querySelector(".nearest")?.classList.remove("nearest");
+      if (curves.length > 1) curve.path.classList.add("nearest");
+      const value = `${figure(point.value, 4)} at step ${point.step.toLocaleString("en")}`;
+      reading.textContent = [value, curve.name].filter(Boolean).join(" · ");
+    }
+
+    plot.addEventListener("pointermove", (event) =>
+      choose(nearest(drawn, new DOMPoint(event.clientX, event.clientY).matrixTransform(plot.getScreenCTM().inverse()))));
+    plot.addEventListener("focus", () => choose(chosen));
+    plot.addEventListener("keydown", (event) => {
+      if (!(event.key in MOVES) || !drawn.length) return;
+      event.preventDefault();
+      choose(moved(drawn, chosen, ...MOVES[event.key]));
+    });
     return element("figure", "", element("figcaption", "", title), plot, reading);
   }
 
-  function pointAt(event, plot, curves, reading) {
-    const { x, y } = new DOMPoint(event.clientX, event.clientY).matrixTransform(plot.getScreenCTM().inverse());
-    let nearest = { distance: Infinity };
+  function nearest(curves, { x, y }) {
+    let best = { distance: Infinity };
     for (const curve of curves) {
       for (const point of curve.points) {
         const distance = Math.hypot(point.x - x, point.y - y);
-        if (distance < nearest.distance) nearest = { distance, curve, point };
+        if (distance < best.distance) best = { distance, curve, point };
       }
     }
-    if (!nearest.curve) return;
-    plot.querySelector(".nearest")?.classList.remove("nearest");
-    if (curves.length > 1) nearest.curve.path.classList.add("nearest");
-    const value = `${figure(nearest.point.value, 4)} at step ${nearest.point.step.toLocaleString("en")}`;
-    reading.textContent = [value, nearest.curve.name].filter(Boolean).join(" · ");
+    return best;
+  }
+
+  function moved(curves, from, byCurves, byPoints) {
+    const within = (list, position) => list[Math.max(0, Math.min(list.length - 1, position))];
+    const curve = within(curves, curves.indexOf(from.curve) + byCurves);
+    const alike = curve.points.findLastIndex((point) => point.step <= from.point.step);
+    return { curve, point: within(curve.points, alike + byPoints) };
   }
 
   function draw() {
-    const wanted = byId("norms-search").value.trim().toLowerCase();
-    const chosen = Object.entries(modules).filter(([name]) => name.toLowerCase().includes(wanted));
+    const wanted = new RegExp(piecePattern(byId("norms-search").value.trim()), "i");
+    const chosen = Object.entries(modules).filter(([name]) => wanted.test(name));
     byId("norms-matches").textContent = count(chosen.length, "module");
     byId("curves").replaceChildren(
       chart("Loss", [["", loss]]),

@@ -30,8 +30,7 @@ function search(records, query) {
 }
 
 function testFor(word, records) {
-  const glob = globPattern(word);
-  const piece = `${/^\d/.test(word) ? "(?<!\\d)" : ""}${glob}${/\d$/.test(word) ? "(?!\\d)" : ""}`;
+  const [glob, piece] = [globPattern(word), piecePattern(word)];
   const readings = [
     [`(^|\\.)${glob}(\\.|$)`, namesOf],
     [`(^|[/\\\\])${glob}(:\\d+)?$`, (record) => [record.place]],
@@ -50,6 +49,10 @@ function namesOf(record) {
     record.name, record.parent.path, record.type, ...parentsOf(record).map((module) => module.type),
     record.state, record.status, ...record.findings.flatMap(({ kind }) => [kind, "finding"]),
   ].filter(Boolean));
+}
+
+function piecePattern(word) {
+  return `${/^\d/.test(word) ? "(?<!\\d)" : ""}${globPattern(word)}${/\d$/.test(word) ? "(?!\\d)" : ""}`;
 }
 
 /** A regular expression for a glob with `*`, `?`, `[abc]`, `[0-3]` and `[!abc]`. */
