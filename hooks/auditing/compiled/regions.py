@@ -205,6 +205,7 @@ def _finding(check: RegionCheck, fault: Fault, found: Diagnosis) -> Finding:
         finding = replace(
             finding,
             inputs=_shapes(call.inputs),
+            input_names=call.input_names,
             outputs=_shapes(execution.got.outputs),
             worst=fault.worst,
             excess=fault.excess,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
 from opscope.hooks.ops.arguments import TensorSlot
 from opscope.hooks.ops.call import Array
 
+_LOCAL_OR_GLOBAL = re.compile(r"^[lg]_(\w+)_$")
+_MEMBER = re.compile(r"_(?:modules|parameters|buffers)_")
+
 
 class Cut(NamedTuple):
     module: fx.GraphModule
@@ -23,6 +27,12 @@ class Cut(NamedTuple):
     """Its arguments, with a slot for each tensor."""
     arrays: list[Array]
     placements: list[Placement]
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """As the program calls them: `self.fc.weight` for Dynamo's `l_self_modules_fc_parameters_weight_`."""
+        names = (node.name for node in self.module.graph.find_nodes(op="placeholder"))
+        return tuple(_MEMBER.sub(".", _LOCAL_OR_GLOBAL.sub(r"\1", name)) for name in names)
 
 
 def ops_in(module: fx.GraphModule, facts: Mapping[str, Facts]) -> list[fx.Node]:

@@ -92,6 +92,7 @@ class TorchSubgraph(Subgraph):
         call = dataclasses.replace(
             context.call,
             template=(cut.template, {}),
+            parameters=cut.parameters,
             inputs=cut.arrays,
             strides=[place.strides for place in cut.placements],
             requires_grad=[place.requires_grad for place in cut.placements],

@@ -329,6 +329,20 @@ def test_what_results_alias_their_dtypes_and_the_writes_are_checked(audited, tar
     assert finding.kind == "wrong" and words in finding.message
 
 
+def test_a_finding_names_its_inputs_as_the_program_does(audited, bent):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(4, 4)
+
+        def forward(self, x):
+            hidden = x.tanh()
+            return torch.mul(hidden, self.fc.bias)
+
+    [finding] = audited(lambda: torch.compile(Scaled(), backend=bent(torch.mul))(torch.randn(3, 4))).findings
+    assert finding.input_names == ("hidden", "self.fc.bias")
+
+
 def test_past_its_budget_the_search_reports_the_region(audited, bent, monkeypatch):
     monkeypatch.setenv("OPSCOPE_SEARCH_SECONDS", "0")
     [finding] = audited(lambda: train(torch.compile(Block(), backend=bent(torch.tanh)))).findings
