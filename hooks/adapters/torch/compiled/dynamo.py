@@ -60,8 +60,8 @@ def _attach(recorder: Recorder, stack: ExitStack) -> None:
 
 
 @cache
-def _patches() -> list[Patch]:
-    switch = internals.patch_switch(_watching)
+def _patches() -> list[PatchSet]:
+    switch = internals.patch_switch(_on_switch)
     if switch is None or internals.missing():
         return [switch] if switch else []
     for hook in autograd_hooks.HOOKS:
@@ -235,13 +235,9 @@ class _Recorded:
         return watch.call(self, args) if watch else self.compiled(*args)
 
 
-def _watching(set_compiler: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def switch(compiler: Any) -> Any:
-        if watch := _thread.watch:
-            watch.switch(sys._getframe(1), compiler)
-        return set_compiler(compiler)
-
-    return switch
+def _on_switch(frame: FrameType, compiler: Any) -> None:
+    if watch := _thread.watch:
+        watch.switch(frame, compiler)
 
 
 def _copying(call_backend: Callable[..., Any]) -> Callable[..., Any]:

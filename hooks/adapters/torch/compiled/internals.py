@@ -24,16 +24,17 @@ from unittest import mock
 import torch
 from torch import fx
 
-from opscope.hooks.recording.patch import Patch
+from opscope.hooks.recording.patch import AttributePatch, Patch, PatchSet
 
 _C: Any = torch._C
 DYNAMO = "torch._dynamo"
 CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
 _SWITCH = "torch._dynamo.eval_frame:_maybe_set_eval_frame"
+_STANCE = "torch._dynamo.eval_frame:_callback_from_stance"
 _BACKEND_CALL = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
 _FRAME_COMPILER = "torch._dynamo.convert_frame:_compile"
 _NEEDED = (
-    *(_SWITCH, _BACKEND_CALL, _FRAME_COMPILER),
+    *(_SWITCH, _STANCE, _BACKEND_CALL, _FRAME_COMPILER),
     "torch._dynamo.eval_frame:innermost_backend",
     "torch._dynamo.eval_frame:set_code_exec_strategy",
     "torch._dynamo.types:FrameExecStrategy",
@@ -104,12 +105,35 @@ def _patch(name: str, replace: Callable[[Any], Any]) -> Patch:
     return Patch(pkgutil.resolve_name(f"{module}:{owner}"), attribute, replace)
 
 
-def patch_switch(replace: Callable[[Any], Any]) -> Patch | None:
-    """Of the function that a compiled or a disabled function calls, as it starts and as it ends.
+def patch_switch(observe: Callable[[FrameType, Any], None]) -> PatchSet | None:
+    """Calls `observe(frame, compiler)` as a compiled or a disabled function starts, and again as it ends.
 
-    Its argument is None to turn the compiler off. It is called with the compiler off.
+    `frame` is its wrapper, and `compiler` what that switches to, or None. The compiler is off meanwhile.
     """
-    return None if missing((_SWITCH,)) else _patch(_SWITCH, replace)
+    if missing((_SWITCH, _STANCE)):
+        return None
+    module, disabled = sys.modules["torch._dynamo.eval_frame"], torch.compiler.disable(lambda: None).__code__
+    # From 2.14, a disabled function does not switch to None: neither at its start, nor back at its end.
+    skips_none = "callback" in disabled.co_varnames
+
+    def has_no_end(frame: FrameType) -> bool:
+        return skips_none and frame.f_code is disabled and frame.f_locals["prior"] is None
+
+    def switch(original: Callable[[Any], Any], compiler: Any) -> Any:
+        if not has_no_end(frame := sys._getframe(1)):
+            observe(frame, compiler)
+        return original(compiler)
+
+    def choose(original: Callable[[Any], Any], compiler: Any) -> Any:
+        chosen, frame = original(compiler), sys._getframe(1)
+        if skips_none and chosen is None and frame.f_code is disabled and not has_no_end(frame):
+            observe(frame, None)
+        return chosen
+
+    def around(name: str, wrapper: Callable[..., Any]) -> AttributePatch:
+        return AttributePatch(module, name.partition(":")[2], lambda own: functools.partial(wrapper, own))
+
+    return PatchSet(lambda: [around(_SWITCH, switch), around(_STANCE, choose)])
 
 
 def patch_backend_call(replace: Callable[[Any], Any]) -> Patch:

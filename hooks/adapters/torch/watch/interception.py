@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -193,21 +192,17 @@ class Interception:
         """As it is imported, Dynamo notes which functions are PyTorch's own."""
         with self._traceable.suspended():
             yield
-        if switch := internals.patch_switch(self._watching_compiler):
+        if switch := internals.patch_switch(self._on_switch):
             self._switch = switch
             stack.enter_context(switch)
 
-    def _watching_compiler(self, set_compiler: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def switch(compiler: Any) -> Any:
-            if self._compiled is None:
-                if compiler is not None and self._scope.on_own_thread() and not own_recorder():
-                    self._enter_compiled(sys._getframe(1))
-            elif self._compiled[0] is sys._getframe(1):
-                (_, stack), self._compiled = self._compiled, None
-                stack.close()
-            return set_compiler(compiler)
-
-        return switch
+    def _on_switch(self, frame: FrameType, compiler: Any) -> None:
+        if self._compiled is None:
+            if compiler is not None and self._scope.on_own_thread() and not own_recorder():
+                self._enter_compiled(frame)
+        elif self._compiled[0] is frame:
+            (_, stack), self._compiled = self._compiled, None
+            stack.close()
 
     def _enter_compiled(self, frame: FrameType) -> None:
         self._run.compiled = True
