@@ -163,7 +163,7 @@ def test_a_workspace_that_a_later_call_overwrites_is_found(opaque):
         return through_memory(workspace) if opaque else workspace.clone()
 
     exp = function(forward, lambda ctx, g: g * workspace)
-    assert blamed(audited(train, exp.apply)) == []
+    assert blamed(audited(train, lambda x: exp.apply(x))) == []
     assert blamed(audited(train, lambda x: exp.apply(exp.apply(x) / 9))) == ["Fused.0.backward"]
 
 
@@ -207,8 +207,8 @@ def test_a_fused_loss_that_leaves_its_gradient_in_its_input(view, factor):
         ctx.gradient = logits.copy_(logits.softmax(-1) * factor).detach()
         return loss
 
-    loss = function(forward, lambda ctx, g: g * ctx.gradient).apply
-    report = audited(train, lambda x: loss((x * 2).view(4, -1) if view else x * 2))
+    loss = function(forward, lambda ctx, g: g * ctx.gradient)
+    report = audited(train, lambda x: loss.apply((x * 2).view(4, -1) if view else x * 2))
     assert (blamed(report), reasons(report, "Fused")[1:]) == ([] if factor == 1 else ["Fused.0.backward"], [])
 
 
@@ -219,7 +219,7 @@ def test_a_forward_that_does_not_repeat_is_unchecked():
         ctx.scale = torch.rand(x.shape, generator=generator)
         return x * ctx.scale
 
-    report = audited(train, function(forward, lambda ctx, g: g * ctx.scale).apply)
+    report = audited(train, lambda x: function(forward, lambda ctx, g: g * ctx.scale).apply(x))
     assert (report.findings, reasons(report, "Fused")) == ([], ["its forward cannot be run again"])
 
 
@@ -269,9 +269,9 @@ def test_any_subgradient_is_right_at_a_kink_or_a_tie(opaque):
 def test_no_gradient_is_a_finding_for_a_parameter_and_a_note_for_an_activation():
     shift = function(lambda ctx, x, bias: x + bias, lambda ctx, g: (g, None))
     bias = torch.zeros(16, requires_grad=True)
-    [finding] = audited(train, shift.apply, bias).findings
+    [finding] = audited(train, lambda x: shift.apply(x, bias)).findings
     assert "no gradient for input 1" in finding.message
-    report = audited(train, shift.apply, bias.cos())
+    report = audited(train, lambda x: shift.apply(x, bias.cos()))
     assert report.findings == []
     assert "no gradient for the bias" in report.notes[0]
 
