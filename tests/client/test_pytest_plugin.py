@@ -57,6 +57,7 @@ def test():
     assert "1 passed" in run_pytest(tests)
 
 
+@pytest.mark.slow
 def test_an_audit_with_a_finding_fails_with_its_text(run_pytest, shared_cluster):
     printed = run_pytest(AUDITS, f"--opscope-address={shared_cluster.address}", "--opscope-device=cpu:1")
     assert "1 failed, 2 passed" in printed

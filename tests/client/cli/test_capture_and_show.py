@@ -131,6 +131,7 @@ def test_a_mistake_in_show_gets_one_message(capsys, words, advice):
     assert advice in message
 
 
+@pytest.mark.slow
 def test_under_torchrun_each_rank_writes_its_own_trace_with_its_collectives(tmp_path, torchrun):
     (tmp_path / "train.py").write_text(RANKS)
     done = torchrun(tmp_path, "-m", "opscope.client", "capture", "train.py", "-o", "run.opscope", "--tensors")

@@ -216,6 +216,7 @@ def test_time_gives_each_case_that_passes_a_median(run, capsys):
     assert "IQR" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_faulty_back_end_fails_exactly_its_own_rows_and_their_repros_show_it(run):
     Path("back_end.py").write_text(
         "import torch\n"
@@ -244,6 +245,7 @@ def test_a_faulty_back_end_fails_exactly_its_own_rows_and_their_repros_show_it(r
     assert (shown.returncode, shown.stdout[:33]) == (1, f"FAULT in {F}.silu")
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_timeout_is_an_error_of_that_case_alone(run):
     cases = {name: case(f"kernels.{name}", golden="disable") for name in ("crash", "hang")}
     Path("slow.py").write_text("import time\nfrom numpy import tanh\ntime.sleep(1.2)")
@@ -281,6 +283,7 @@ def test_a_lost_broker_gives_errors_and_never_failures(write_table, start, until
 
 
 @pytest.mark.parametrize(("stop", "flags"), [(signal.SIGKILL, ["--json", "r.json"]), (signal.SIGINT, [])])
+@pytest.mark.slow
 def test_results_are_whole_after_an_interruption_and_resume_runs_only_the_rest(
     write_table, start, until, stop, flags
 ):

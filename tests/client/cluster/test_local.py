@@ -94,6 +94,7 @@ def test_a_wrong_transport_or_init_path_is_named():
         LocalCluster("cpu:0", init="missing.py")
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_failing_at_start_backs_off_says_why_and_recovers(tmp_path, trouble, until):
     broken, starts = tmp_path / "broken", tmp_path / "starts"
     (tmp_path / "init.py").write_text(

@@ -23,6 +23,7 @@ def step(devices):
     return lambda name: f"{devices / 'steps.py'}:{name}"
 
 
+@pytest.mark.slow
 def test_an_audit_blames_the_faulty_kernels_that_ran_and_no_others(toy, step):
     report = toy.audit(step("faulty"))
     assert [(each.op, each.phase) for each in report.findings] == [("gelu", "forward"), ("silu", "backward")]
