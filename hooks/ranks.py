@@ -31,11 +31,10 @@ def launched_rank() -> Rank | None:
     return None
 
 
-def own_rank() -> int:
+def own_rank() -> Rank:
     """For a trace's header and the `ranks` filter. A program that spawns its ranks may set RANK alone."""
-    if place := launched_rank():
-        return place.rank
-    return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
+    rank = os.environ.get("RANK", "")
+    return launched_rank() or Rank(int(rank) if rank.isdecimal() else 0, world_size=1)
 
 
 def rank_path(path: str | os.PathLike[str], rank: int) -> str:

@@ -23,7 +23,7 @@ from opscope.hooks.frameworks.registry import FRAMEWORKS, Part, adapter, provide
 from opscope.hooks.frameworks.runtime import Runtime
 from opscope.hooks.import_watch import when_imported
 from opscope.hooks.ops.op import Op, Site
-from opscope.hooks.ranks import launched_rank, own_rank
+from opscope.hooks.ranks import own_rank
 from opscope.hooks.recording import thread_watch
 from opscope.hooks.recording.autograd import Autograd
 from opscope.hooks.recording.bypass import Bypass
@@ -109,9 +109,8 @@ class Recorder:
         self.filters = filters or Filters()
         self.recording = False
         """Whether forward calls are wanted now."""
-        self.rank = own_rank()
+        self.rank, self._world_size = own_rank()
         """As a launcher such as torchrun gave it, until a framework knows better."""
-        self._world_size = place.world_size if (place := launched_rank()) else 1
         self.interceptors: list[Interceptor] = []
         self._emitter = Emitter(sink)
         self._forward = ForwardRecorder(self._emitter, self.filters)

@@ -77,7 +77,7 @@ class Differences:
                 continue
             still = generator.permutation(count) < count // 2
             # Each half moves in turn, since one element may tie all together, as a tensor's maximum does.
-            if all(self._moves_alone(~half, step, generator) for half in (still, ~still)):
+            if all(self._moves_alone(half, step, generator) for half in (~still, still)):
                 self.parts = count
                 return
 

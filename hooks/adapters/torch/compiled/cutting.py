@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from opscope.hooks.adapters.torch.compiled import internals
 from opscope.hooks.adapters.torch.compiled.eager import EagerRun, Facts
 from opscope.hooks.adapters.torch.compiled.graph import CALLS
 from opscope.hooks.adapters.torch.compiled.inputs import Placement, placements_of, tensors_in
 from opscope.hooks.adapters.torch.tensors import ADAPTER as TENSORS
 from opscope.hooks.ops.arguments import TensorSlot
 from opscope.hooks.ops.call import Array
-
-_LOCAL_OR_GLOBAL = re.compile(r"^[lg]_(\w+)_$")
-_MEMBER = re.compile(r"_(?:modules|parameters|buffers)_")
 
 
 class Cut(NamedTuple):
@@ -30,9 +27,7 @@ class Cut(NamedTuple):
 
     @property
     def parameters(self) -> tuple[str, ...]:
-        """As the program calls them: `self.fc.weight` for Dynamo's `l_self_modules_fc_parameters_weight_`."""
-        names = (node.name for node in self.module.graph.find_nodes(op="placeholder"))
-        return tuple(_MEMBER.sub(".", _LOCAL_OR_GLOBAL.sub(r"\1", name)) for name in names)
+        return tuple(map(internals.source_name, self.module.graph.find_nodes(op="placeholder")))
 
 
 def ops_in(module: fx.GraphModule, facts: Mapping[str, Facts]) -> list[fx.Node]:

@@ -24,7 +24,7 @@ from unittest import mock
 import torch
 from torch import fx
 
-from opscope.hooks.recording.patch import AttributePatch, Patch, PatchSet
+from opscope.hooks.recording.patch import AttributePatch, PatchSet
 
 _C: Any = torch._C
 DYNAMO = "torch._dynamo"
@@ -44,6 +44,8 @@ _NEEDED = (
 )
 _TRANSFORMS = ("torch._functorch", "torch._C._functorch", "torch.autograd")
 _COMPILED_GLOBAL = re.compile("__compiled_fn_")
+_LOCAL_OR_GLOBAL = re.compile(r"^[lg]_(\w+)_$")
+_MEMBER = re.compile(r"_(?:modules|parameters|buffers)_")
 _GRAPHS_MARK = "do not trace Dynamo-compiled graph"
 _KERNEL = re.compile(r"^(\w+) = async_compile\.\w+\(", re.MULTILINE)
 _FIXED_SIZES = {"assume_static_by_default": True, "automatic_dynamic_shapes": False, "specialize_float": True}
@@ -99,10 +101,10 @@ def _exists(name: str) -> bool:
 # Where Dynamo is entered.
 
 
-def _patch(name: str, replace: Callable[[Any], Any]) -> Patch:
+def _patch(name: str, replace: Callable[[Any], Any]) -> AttributePatch:
     module, _, path = name.partition(":")
     owner, _, attribute = path.rpartition(".")
-    return Patch(pkgutil.resolve_name(f"{module}:{owner}"), attribute, replace)
+    return AttributePatch(pkgutil.resolve_name(f"{module}:{owner}"), attribute, replace)
 
 
 def patch_switch(observe: Callable[[FrameType, Any], None]) -> PatchSet | None:
@@ -112,7 +114,7 @@ def patch_switch(observe: Callable[[FrameType, Any], None]) -> PatchSet | None:
     """
     if missing((_SWITCH, _STANCE)):
         return None
-    module, disabled = sys.modules["torch._dynamo.eval_frame"], torch.compiler.disable(lambda: None).__code__
+    disabled = torch.compiler.disable(lambda: None).__code__
     # From 2.14, a disabled function does not switch to None: neither at its start, nor back at its end.
     skips_none = "callback" in disabled.co_varnames
 
@@ -130,19 +132,21 @@ def patch_switch(observe: Callable[[FrameType, Any], None]) -> PatchSet | None:
             observe(frame, None)
         return chosen
 
-    def around(name: str, wrapper: Callable[..., Any]) -> AttributePatch:
-        return AttributePatch(module, name.partition(":")[2], lambda own: functools.partial(wrapper, own))
+    return PatchSet(
+        lambda: [
+            _patch(_SWITCH, lambda original: functools.partial(switch, original)),
+            _patch(_STANCE, lambda original: functools.partial(choose, original)),
+        ]
+    )
 
-    return PatchSet(lambda: [around(_SWITCH, switch), around(_STANCE, choose)])
 
-
-def patch_backend_call(replace: Callable[[Any], Any]) -> Patch:
+def patch_backend_call(replace: Callable[[Any], Any]) -> PatchSet:
     """Of the method that hands a traced graph to the backend: `(self, graph, example_inputs)`."""
-    return _patch(_BACKEND_CALL, replace)
+    return PatchSet(lambda: [_patch(_BACKEND_CALL, replace)])
 
 
-def patch_frame_compiler(replace: Callable[[Any], Any]) -> Patch:
-    return _patch(_FRAME_COMPILER, replace)
+def patch_frame_compiler(replace: Callable[[Any], Any]) -> PatchSet:
+    return PatchSet(lambda: [_patch(_FRAME_COMPILER, replace)])
 
 
 def never_compile(function: Callable[..., Any]) -> None:
@@ -233,6 +237,11 @@ def backend_of(compiler: Any) -> Backend:
     is_own = is_own and getattr(wrapper.compiler_fn, "__module__", "").startswith(("torch.", "functools"))
     function = wrapper.compiler_name if is_own else wrapper.compiler_fn
     return Backend(wrapper.compiler_name, function, wrapper.kwargs)
+
+
+def source_name(node: fx.Node) -> str:
+    """As the program calls it: `self.fc.weight` for Dynamo's `l_self_modules_fc_parameters_weight_`."""
+    return _MEMBER.sub(".", _LOCAL_OR_GLOBAL.sub(r"\1", node.name))
 
 
 def is_float_argument(node: fx.Node) -> bool:
